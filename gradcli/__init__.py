@@ -1,0 +1,21 @@
+"""A gradient debugger for PyTorch. Importing it does not import torch."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradcli.api import Recording, Report, assert_gradients, inspect, record
+    from gradcli.errors import GradcliError
+
+__version__ = "0.1.0"
+__all__ = ["GradcliError", "Recording", "Report", "assert_gradients", "inspect", "record"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'gradcli' has no attribute {name!r}")
+    return getattr(
+        import_module("gradcli.errors" if name == "GradcliError" else "gradcli.api"), name
+    )

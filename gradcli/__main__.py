@@ -1,0 +1,4 @@
+from gradcli.cli.process import entry
+
+if __name__ == "__main__":
+    entry()

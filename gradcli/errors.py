@@ -1,0 +1,49 @@
+"""The one error that gradcli raises on purpose, and helpers for wording it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class GradcliError(Exception):
+    """gradcli could not do the job. The command line prints it and exits with status 2."""
+
+    def __init__(self, message: str, help: str = "", details: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.message = message
+        self.help = help
+        self.details = list(details)
+
+    def __str__(self) -> str:
+        return "\n".join([self.message, *self.details, *([f"help: {self.help}"] * bool(self.help))])
+
+    def at(self, where: str) -> GradcliError:
+        """The same error, prefixed with the flag or line that caused it."""
+        return GradcliError(f"{where}: {self.message}", self.help, self.details)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Offer the nearest known names, or list some where none is near."""
+    names = list(dict.fromkeys(known))
+    lowered = {name.lower(): name for name in names}
+    if near := difflib.get_close_matches(word.lower(), lowered, n=3):
+        return f"did you mean {listing([lowered[name] for name in near], last='or')}?"
+    return f"choose from {listing(names, most=16, last='or')}" if names else ""
+
+
+def listing(names: Sequence[str], most: int = 4, last: str = "and") -> str:
+    """`a`, `b` and 3 more."""
+    words = [f"`{name}`" for name in names[:most]]
+    if len(names) > most:
+        words.append(f"{len(names) - most} more")
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith("s") else "s")
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

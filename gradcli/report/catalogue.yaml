@@ -1,0 +1,507 @@
+# Read by `gradcli explain`, scripts/findings-page and the tests, which run every example.
+# Examples assume `import torch` and `from torch import nn`.
+
+unused:
+  severity: error
+  summary: "a parameter is never read in forward"
+  explanation: >-
+    Autograd gives a gradient only to what the loss was computed from, so this parameter keeps
+    its initial value, and DistributedDataParallel refuses to go on. The finding points at where
+    it was created. A branch that is skipped at random, and gets its gradient on a retry, is
+    info.
+  help: >-
+    call it in `forward`, remove it, or freeze it if it should not train
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+    -         return self.head(x)
+    +         return self.head(self.enc(x))
+
+dead-end:
+  severity: error
+  summary: "a result never reaches the loss"
+  explanation: >-
+    The parameter is read, but what is computed from it is overwritten, only logged, or returned
+    in an output that the loss ignores. The finding points at the value that is dropped.
+  help: >-
+    use this value on the way to the loss, or remove the layers that compute it
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              h = self.enc(x)
+    -         return self.head(x)
+    +         return self.head(h)
+
+detached:
+  severity: error
+  summary: "a value goes on to the loss without its history"
+  explanation: >-
+    `.detach()`, `.data`, `torch.tensor(t)`, `nn.Parameter(t)`, a copy, and a trip through NumPy
+    or a Python number all keep the numbers and drop the graph. The loss depends on the
+    parameter, and autograd cannot see it. The finding points at the cut.
+  help: >-
+    keep the value a tensor with its history, or freeze what should not train
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+    -         h = self.enc(x).detach()
+    +         h = self.enc(x)
+              return self.head(h)
+
+no-grad:
+  severity: error
+  summary: "a value is computed with gradients off"
+  explanation: >-
+    Nothing is recorded under `torch.no_grad()`, `torch.inference_mode()` or
+    `torch.set_grad_enabled(False)`, nor in a reentrant checkpoint when none of its inputs
+    requires a gradient. The finding points at the block or the call.
+  help: >-
+    compute it with gradients on, or freeze what should not train
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+    -         with torch.no_grad():
+    -             h = self.enc(x)
+    +         h = self.enc(x)
+              return self.head(h)
+
+non-differentiable:
+  severity: error
+  summary: "an op on the way to the loss has no derivative"
+  explanation: >-
+    Indices, comparisons, integer casts and `.sample()` give results that autograd cannot
+    differentiate. The finding points at the op.
+  help: >-
+    use a smooth stand-in, such as softmax for argmax or sigmoid for a threshold
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+    -         gate = (self.enc(x) > 0).float()
+    +         gate = self.enc(x).sigmoid()
+              return self.head(gate * x)
+
+unregistered:
+  severity: error
+  summary: "`model.parameters()` misses a layer or learnable tensor"
+  explanation: >-
+    Layers in a plain list or dict, tensors with `requires_grad=True`, and layers built inside
+    `forward` get gradients, but the optimizer never receives them. The finding points at the
+    assignment.
+  help: >-
+    hold layers in `nn.ModuleList` or `nn.ModuleDict`, and tensors in `nn.Parameter`
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+    -         self.layers = [nn.Linear(8, 8)]
+    +         self.layers = nn.ModuleList([nn.Linear(8, 8)])
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              return self.head(self.layers[0](x))
+
+non-leaf:
+  severity: error
+  summary: "a would-be parameter is a computed tensor"
+  explanation: >-
+    Any op on a parameter, `.to()` and `* 0.02` included, gives a tensor that is not a leaf.
+    PyTorch keeps no `.grad` for it and no optimizer can update it. The finding points at where
+    it was made. A script that merely reads such a `.grad` gets a warning.
+  help: >-
+    finish computing the value first, and make it a parameter last
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+    -         self.scale = nn.Parameter(torch.randn(8)) * 0.02
+    +         self.scale = nn.Parameter(torch.randn(8) * 0.02)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              return self.head(x * self.scale)
+
+frozen:
+  severity: info
+  summary: "a parameter has `requires_grad=False`"
+  explanation: >-
+    Freezing is usually meant, so this is info. It is an error when nothing is left to train, or
+    when `forward` freezes a trainable parameter only while it reads it. The finding points at
+    where it was frozen.
+  help: ""
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+    -         self.requires_grad_(False)
+    +         self.enc.requires_grad_(False)
+
+          def forward(self, x):
+              return self.head(self.enc(x))
+
+zero-gradient:
+  severity: warning
+  summary: "the graph is whole, and the gradient exactly zero"
+  explanation: >-
+    A dead ReLU, a saturated clamp, rounding, or two factors that both start at zero turn a live
+    gradient into zeros. The finding points at that op. It is info where it passes by itself:
+    behind a zero-initialised head or LoRA factor, or under stochastic depth.
+  help: >-
+    keep the op's input where it has a slope, or use a straight-through estimator
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              h = self.enc(x)
+    -         h = h.round()
+    +         h = h + (h.round() - h).detach()
+              return self.head(h)
+
+non-finite:
+  severity: error
+  summary: "the loss or a gradient is NaN or Inf"
+  explanation: >-
+    The finding points at the op, forward or backward, where the harmful value is born. A `-inf`
+    mask, or a NaN that a later op discards, is not blamed. `torch.where` does not protect the
+    branch it discards: zero times an infinite slope is NaN.
+  help: >-
+    keep the operand inside the op's domain, with a clamp or a small epsilon before the op
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              h = self.enc(x)
+              squares = (h - h[0]).square()
+    -         return self.head(squares.sqrt())
+    +         return self.head((squares + 1e-12).sqrt())
+
+in-place:
+  severity: error
+  summary: "a tensor saved for backward was overwritten"
+  explanation: >-
+    Many ops keep their input or result for the backward pass. Writing to that tensor, or to any
+    view of its memory, makes backward raise. The finding points at the write, and shows the op
+    that had saved the tensor.
+  help: >-
+    use the out-of-place form, or `.clone()` the tensor before the write
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              h = self.enc(x).sigmoid()
+    -         h += x
+    +         h = h + x
+              return self.head(h)
+
+loss-broadcast:
+  severity: warning
+  summary: "prediction and target expand against each other"
+  explanation: >-
+    Shapes Nx1 and N broadcast to NxN, so every prediction is compared with every target and the
+    model learns their mean. The finding points at the op. Outer products that are spelt out
+    with `None` or `unsqueeze` are left alone.
+  help: >-
+    give both the same shape first, with `.squeeze(-1)` or `.unsqueeze(-1)`
+  command: gradcli check example.py --input 4x8 --fail-on warning
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.head = nn.Linear(8, 1)
+
+          def forward(self, x):
+              target = x.sum(dim=1)
+    -         return (self.head(x) - target).square().mean()
+    +         return (self.head(x).squeeze(1) - target).square().mean()
+
+wrong-backward:
+  severity: error
+  summary: "a custom backward disagrees with finite differences"
+  explanation: >-
+    `--verify` compares each `torch.autograd.Function` with central differences on the inputs
+    that it really got. A straight-through, surrogate, scaling or sign-reversing backward
+    differs on purpose, and is info.
+  help: >-
+    derive it again, and confirm it with `torch.autograd.gradcheck`
+  command: gradcli check example.py --input 4x8 --verify
+  example: |2
+      class Square(torch.autograd.Function):
+          @staticmethod
+          def forward(ctx, x):
+              ctx.save_for_backward(x)
+              return x * x
+
+          @staticmethod
+          def backward(ctx, grad):
+    -         return grad * ctx.saved_tensors[0]
+    +         return grad * 2 * ctx.saved_tensors[0]
+
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              return self.head(Square.apply(self.enc(x)))
+
+vanishing:
+  severity: warning
+  summary: "the gradient fades on its way to the first layers"
+  explanation: >-
+    The first weight's RMS gradient is below 1e-5 of the largest weight's, and the drop builds
+    up over several layers. Biases, embeddings, exact zeros and a single small gain do not
+    count, since healthy models have all of these.
+  help: >-
+    add skip connections or normalisation, or match the initialisation to the activation
+  command: gradcli check example.py --input 4x8 --fail-on warning
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(14))
+
+          def forward(self, x):
+              for layer in self.layers:
+    -             x = layer(x).sigmoid()
+    +             x = x + layer(x).tanh()
+              return x
+
+exploding:
+  severity: warning
+  summary: "weight gradients are huge"
+  explanation: >-
+    A weight's RMS gradient is above 1e6. It is info where a batch normalisation sees four
+    values or fewer, since a tiny input does that to healthy models.
+  help: >-
+    scale the initialisation and the inputs down, add normalisation, or lower the learning rate
+  command: gradcli check example.py --input 4x8 --fail-on warning
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(14))
+              for layer in self.layers:
+    -             nn.init.normal_(layer.weight, std=3.0)
+    +             nn.init.orthogonal_(layer.weight)
+
+          def forward(self, x):
+              for layer in self.layers:
+                  x = layer(x)
+              return x
+
+not-in-optimizer:
+  severity: error
+  summary: "a parameter gets gradients, and nothing updates it"
+  explanation: >-
+    It is in no optimizer, and its values never change. The finding points at the optimizer's
+    creation, or at the line that replaced the layer afterwards. A whole model kept in eval mode
+    as a fixed function is info.
+  help: >-
+    give it to the optimizer, or freeze it if it should not train
+  command: gradcli run example.py
+  example: |2
+      model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    - optimizer = torch.optim.SGD(model[1].parameters(), lr=0.1)
+    + optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      for _ in range(5):
+          model.zero_grad()
+          model(torch.randn(4, 8)).square().mean().backward()
+          optimizer.step()
+
+stale-gradient:
+  severity: error
+  summary: "a gradient that was already applied is applied again"
+  explanation: >-
+    `backward()` adds to `.grad`. Unless it is cleared after an update, each step applies the
+    sum of all gradients so far. Accumulating several passes before one update is fine.
+  help: >-
+    call `zero_grad()` between each update and the next `backward()`
+  command: gradcli run example.py
+  example: |2
+      model = nn.Linear(8, 1)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      for _ in range(5):
+    +     optimizer.zero_grad()
+          model(torch.randn(4, 8)).square().mean().backward()
+          optimizer.step()
+
+cleared-before-step:
+  severity: error
+  summary: "a gradient is thrown away unused"
+  explanation: >-
+    The gradients of a backward pass are cleared before any update has used them. The finding
+    points at the `zero_grad`.
+  help: >-
+    clear gradients only after `step()`, or before the first `backward()` of a step
+  command: gradcli run example.py
+  example: |2
+      model = nn.Linear(8, 1)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      for _ in range(5):
+          model(torch.randn(4, 8)).square().mean().backward()
+    -     optimizer.zero_grad()
+          optimizer.step()
+    +     optimizer.zero_grad()
+
+no-update:
+  severity: warning
+  summary: "weights get gradients and never move"
+  explanation: >-
+    The optimizer is never stepped, the learning rate stays 0, or each update is too small for
+    the weights' dtype. The finding points at the likeliest line.
+  help: >-
+    call `optimizer.step()` after `backward()`
+  command: gradcli run --fail-on warning example.py
+  example: |2
+      model = nn.Linear(8, 1)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      for _ in range(5):
+          optimizer.zero_grad()
+          model(torch.randn(4, 8)).square().mean().backward()
+    +     optimizer.step()
+
+graph-reused:
+  severity: error
+  summary: "backward reaches a graph that was already freed"
+  explanation: >-
+    `backward()` frees what the graph saved. A tensor that is carried into the next pass, such
+    as a recurrent state or a term computed before the loop, leads back into the freed part. The
+    finding points at where that tensor was made.
+  help: >-
+    compute it afresh for each backward pass, `.detach()` it if it is carried state, or add the
+    losses and call `backward()` once
+  command: gradcli run example.py
+  example: |2
+      model = nn.Linear(8, 1)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    - penalty = model.weight.square().sum()
+      for _ in range(5):
+    +     penalty = model.weight.square().sum()
+          optimizer.zero_grad()
+          (model(torch.randn(4, 8)).mean() + penalty).backward()
+          optimizer.step()
+
+hook-bypassed:
+  severity: warning
+  summary: "`.forward()` is called directly on a module that has hooks"
+  explanation: >-
+    Hooks run only when the module itself is called. Pruning, the older `weight_norm` and many
+    libraries depend on them. The finding points at the call.
+  help: >-
+    call the module itself: `module(x)`
+  command: gradcli run --fail-on warning example.py
+  example: |2
+      model = nn.Linear(8, 1)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      model.register_forward_hook(lambda module, args, out: out.tanh())
+      for _ in range(5):
+          optimizer.zero_grad()
+    -     model.forward(torch.randn(4, 8)).mean().backward()
+    +     model(torch.randn(4, 8)).mean().backward()
+          optimizer.step()
+
+no-gradient:
+  severity: error
+  summary: "a trainable parameter gets no gradient, and the cause is not known"
+  explanation: >-
+    Autograd left `.grad` as None and the trace does not show why. That happens inside
+    TorchScript, compiled code and extensions, which gradcli cannot see into, and where a
+    derivative does not depend on the parameter.
+  help: >-
+    run that part as plain Python to see inside it, or freeze what should not train
+  command: gradcli check example.py --input 4x8
+  example: |2
+      @torch.jit.script
+      def squash(h):
+    -     return h.detach().tanh()
+    +     return h.tanh()
+
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              return self.head(squash(self.enc(x)))
+
+backward-error:
+  severity: error
+  summary: "backward raised"
+  explanation: >-
+    The backward pass raised an error that has no code of its own. The finding gives torch's
+    message and points at the op whose backward was running.
+  help: >-
+    read the error against the op at this line
+  command: gradcli check example.py --input 4x8
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+              self.head = nn.Linear(8, 2)
+
+          def forward(self, x):
+              h = self.enc(x)
+    -         h.register_hook(lambda grad: grad.mean(0))
+    +         h.register_hook(lambda grad: grad - grad.mean(0))
+              return self.head(h)
+
+unmatched-allow:
+  severity: info
+  summary: "an `allow` entry matches no finding"
+  explanation: >-
+    The entry is misspelt, or what it allowed has been fixed. Left in place, it could hide a
+    later bug.
+  help: >-
+    correct the entry, or remove it

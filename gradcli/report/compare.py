@@ -1,0 +1,249 @@
+"""What changed between two steps, of one report or of two."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradcli.errors import GradcliError, count, listing
+from gradcli.report.dump import Dump
+from gradcli.report.model import Finding, GradStats, ParameterRow, Report, Step, TensorRow
+from gradcli.report.names import unwrapped
+
+SETTINGS = ("seed", "input", "target", "loss", "mode", "device", "model", "script")
+SPEC_SETTINGS = (
+    "inputs",
+    "batch",
+    "target",
+    "output",
+    "grad_output",
+    "autocast",
+    "passes",
+    "weights",
+    "args",
+)
+
+Row = ParameterRow | TensorRow
+
+
+@dataclass
+class Side:
+    label: str
+    report: Report
+    step: Step
+    dump: Dump | None = None
+
+    @property
+    def findings(self) -> dict[Any, Finding]:
+        """By code and parameters: a refactor moves lines, and leaves the fault."""
+        return {
+            (found.code, frozenset(map(unwrapped, found.subjects))): found
+            for found in self.report.findings
+            if found.step <= self.step.step
+            and (found.last_step is None or self.step.step <= found.last_step)
+        }
+
+
+@dataclass
+class Change:
+    name: str
+    change: str  # same, changed, gained, lost, added or removed
+    norm_a: float | None = None
+    norm_b: float | None = None
+    ratio: float | None = None
+    cosine: float | None = None
+    max_abs_diff: float | None = None
+    status_a: str | None = None
+    status_b: str | None = None
+    shape_a: list[int] | None = None
+    shape_b: list[int] | None = None
+
+
+@dataclass
+class Comparison:
+    a: str
+    b: str
+    differences: list[str]  # in how the two were run
+    verdict: str
+    with_tensors: bool
+    parameters: list[Change]
+    tensors: list[Change] = field(default_factory=list)
+    new_findings: list[Finding] = field(default_factory=list)
+    resolved_findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def differs(self) -> bool:
+        return any(row.change != "same" for row in (*self.parameters, *self.tensors))
+
+
+def pick_step(report: Report, number: int | None, label: str) -> Step:
+    if not report.steps:
+        raise GradcliError(f"{label} has no recorded step", "its run saw no backward pass")
+    for step in reversed(report.steps):
+        if number in (None, step.step):
+            return step
+    numbers = [str(step.step) for step in report.steps]
+    whole = len(numbers) > 2 and report.steps[-1].step == len(numbers) - 1
+    have = f"0 to {numbers[-1]}" if whole else listing(numbers, most=24)
+    raise GradcliError(f"{label} has no step {number}", f"it has {have}")
+
+
+def compare(a: Side, b: Side, rtol: float, atol: float) -> Comparison:
+    with_tensors = bool(a.dump and b.dump)
+    comparer = _Comparer(a, b, rtol, atol)
+    parameters = comparer.changes(*_by_name(a.step.parameters, b.step.parameters), with_tensors)
+    tensors = comparer.changes(
+        _by_occurrence(a.step.tensors), _by_occurrence(b.step.tensors), False
+    )
+    if all(row.change in ("added", "removed") for row in parameters or tensors):
+        raise GradcliError(
+            f"{a.label} and {b.label} have no parameter in common", "compare runs of one model"
+        )
+    if not any(row.norm_a is not None or row.norm_b is not None for row in parameters + tensors):
+        raise GradcliError(
+            "neither side has a measured gradient to compare", "`gradcli check` says why"
+        )
+    before, after = a.findings, b.findings
+    return Comparison(
+        a.label,
+        b.label,
+        _differences(a.report.source, b.report.source),
+        _verdict(parameters, tensors, with_tensors),
+        with_tensors,
+        parameters,
+        tensors,
+        [found for key, found in after.items() if key not in before],
+        [found for key, found in before.items() if key not in after],
+    )
+
+
+def _by_name(a: list[ParameterRow], b: list[ParameterRow]) -> list[dict[str, Row]]:
+    """Without wrapper prefixes, unless that would give two parameters one name."""
+    tables: list[dict[str, Row]] = [{unwrapped(row.name): row for row in rows} for rows in (a, b)]
+    if len(tables[0]) == len(a) and len(tables[1]) == len(b):
+        return tables
+    return [{row.name: row for row in rows} for rows in (a, b)]
+
+
+def _by_occurrence(rows: list[TensorRow]) -> dict[str, Row]:
+    table: dict[str, Row] = {}
+    for row in rows:
+        name = f"{row.name}@{row.occurrence}" if row.occurrence else row.name
+        table[f"{name} ({row.kind})" if name in table else name] = row
+    return table
+
+
+@dataclass
+class _Comparer:
+    a: Side
+    b: Side
+    rtol: float
+    atol: float
+
+    def changes(self, old: dict[str, Row], new: dict[str, Row], with_tensors: bool) -> list[Change]:
+        rows = [self.change(name, old.get(name), new.get(name), with_tensors) for name in old | new]
+        return sorted(rows, key=_weight, reverse=True)
+
+    def change(self, name: str, a: Row | None, b: Row | None, with_tensors: bool) -> Change:
+        row = Change(name, "changed")
+        if a:
+            row.norm_a, row.status_a, row.shape_a = a.norm, a.status, a.shape
+        if b:
+            row.norm_b, row.status_b, row.shape_b = b.norm, b.status, b.shape
+        if row.norm_a and row.norm_b is not None:
+            row.ratio = row.norm_b / row.norm_a
+        if not (a and b):
+            row.change = "added" if b else "removed"
+        elif bool(a.grad) != bool(b.grad):
+            row.change = "gained" if b.grad else "lost"
+        elif a.shape != b.shape or "non-finite" in (a.status, b.status):
+            pass
+        elif not (a.grad and b.grad) or a.norm is None or b.norm is None:
+            row.change = "same" if a.status == b.status else "changed"
+        else:
+            allowed = self.atol + self.rtol * max(_largest(a.grad), _largest(b.grad))
+            if with_tensors:
+                row.cosine, row.max_abs_diff = self.elementwise(a, b)
+                same = row.max_abs_diff <= allowed
+            else:
+                same = self.same_statistics(a.grad, b.grad, allowed)
+            row.change = "same" if same else "changed"
+        return row
+
+    def same_statistics(self, a: GradStats, b: GradStats, allowed: float) -> bool:
+        def gap(name: str) -> float:
+            return abs((getattr(a, name) or 0.0) - (getattr(b, name) or 0.0))
+
+        rms_allowed = self.atol + self.rtol * max(a.rms or 0.0, b.rms or 0.0)
+        return (
+            max(map(gap, ("min", "max", "first"))) <= allowed
+            and max(gap("rms"), gap("mean")) <= rms_allowed
+        )
+
+    def elementwise(self, a: Row, b: Row) -> tuple[float | None, float]:
+        assert self.a.dump and self.b.dump and a.grad and b.grad
+        unit_a, unit_b = _largest(a.grad) or 1.0, _largest(b.grad) or 1.0
+        product = squares_a = squares_b = difference = 0.0
+        for x, y in zip(
+            self.a.dump.pieces(a.name, self.a.step.step),
+            self.b.dump.pieces(b.name, self.b.step.step),
+        ):
+            if x.size != y.size:  # one is complex
+                return None, math.inf
+            difference = max(difference, float(abs(x - y).max()))
+            x, y = x / unit_a, y / unit_b
+            product += float(x @ y)
+            squares_a += float(x @ x)
+            squares_b += float(y @ y)
+        lengths = math.sqrt(squares_a * squares_b)
+        return (max(-1.0, min(1.0, product / lengths)) if lengths else None), difference
+
+
+def _largest(grad: GradStats) -> float:
+    return max(abs(grad.min or 0.0), abs(grad.max or 0.0))
+
+
+def _weight(row: Change) -> tuple[int, float]:
+    """A change of kind first, then the distance between the two relative to their size."""
+    if row.change == "same":
+        return 0, 0.0
+    if row.status_a != row.status_b or row.shape_a != row.shape_b or row.status_b == "non-finite":
+        return 2, float(row.status_b == "non-finite") + 0.5 * (row.change == "lost")
+    ratio = row.ratio or 1.0
+    return 1, math.hypot(math.log(ratio), math.acos(1.0 if row.cosine is None else row.cosine))
+
+
+def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+    found = {key: (a.get(key), b.get(key)) for key in SETTINGS if a.get(key) != b.get(key)}
+    spec_a, spec_b = (s["spec"] if isinstance(s.get("spec"), dict) else {} for s in (a, b))
+    for key in SPEC_SETTINGS:
+        if spec_a.get(key) != spec_b.get(key):
+            found.setdefault(
+                "input" if key == "inputs" else key, (spec_a.get(key), spec_b.get(key))
+            )
+    return [
+        f"{key} differs: {str(old)[:70]} against {str(new)[:70]}"
+        for key, (old, new) in found.items()
+    ]
+
+
+def _verdict(parameters: list[Change], tensors: list[Change], with_tensors: bool) -> str:
+    rows, noun = (parameters, "parameter") if parameters else (tensors, "tensor")
+    kinds = Counter(row.change for row in rows)
+    kinds["became non-finite"] = sum(
+        r.status_b == "non-finite" and r.status_a != r.status_b for r in rows
+    )
+    words = {"gained": "gained a gradient", "lost": "lost a gradient"}
+    parts = [f"{n} {words.get(kind, kind)}" for kind, n in kinds.items() if n and kind != "same"]
+    if parameters and (watched := sum(row.change != "same" for row in tensors)):
+        parts.append(f"{count(watched, 'watched tensor')} changed")
+    if parts:
+        return f"of {count(len(rows), noun)}: {', '.join(parts)}"
+    same = (
+        "the same gradients, within tolerance,"
+        if with_tensors and parameters
+        else "the same statistics"
+    )
+    return f"{same} for {count(len(rows), noun)}"

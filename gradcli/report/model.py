@@ -1,0 +1,164 @@
+"""The records that every command produces and every format renders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["ok", "none", "zero", "non-finite", "frozen"]
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+@dataclass
+class GradStats:
+    """Figures of one gradient. On the meta device only the shape is known."""
+
+    shape: list[int]
+    norm: float | None = None
+    rms: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    min: float | None = None
+    max: float | None = None
+    zeros: int | None = None
+    nans: int | None = None
+    infs: int | None = None
+    first: float | None = None
+    """The first element, which tells a symmetric gradient from its negative."""
+    values: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def status(self) -> Status:
+        if self.nans or self.infs:
+            return "non-finite"
+        return "zero" if self.size and self.zeros == self.size else "ok"
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    source: str = ""
+    label: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass
+class ParameterRow:
+    name: str
+    shape: list[int]
+    dtype: str
+    status: Status
+    grad: GradStats | None
+    aliases: list[str] = field(default_factory=list)
+    shard: bool = False
+    """The figures cover only a part of a sharded gradient."""
+
+    @property
+    def norm(self) -> float | None:
+        return self.grad.norm if self.grad else None
+
+
+@dataclass
+class TensorRow:
+    name: str
+    occurrence: int
+    location: Location | None
+    shape: list[int]
+    is_leaf: bool
+    status: Status
+    grad: GradStats | None
+    reason: str | None = None
+    kind: str = "variable"
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def norm(self) -> float | None:
+        return self.grad.norm if self.grad else None
+
+
+@dataclass
+class Step:
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    parameters: list[ParameterRow]
+    tensors: list[TensorRow] = field(default_factory=list)
+
+
+@dataclass
+class Finding:
+    code: str
+    severity: Severity
+    message: str
+    subjects: list[str] = field(default_factory=list)
+    location: Location | None = None
+    step: int = 0
+    notes: list[str] = field(default_factory=list)
+    help: str = ""
+    related: list[Location] = field(default_factory=list)
+    last_step: int | None = None  # set where it was gone by the end
+    ranks: list[int] = field(default_factory=list)
+    spec: str = ""  # set where one report covers several specs
+
+
+@dataclass
+class Report:
+    source: dict[str, Any]
+    steps: list[Step]
+    findings: list[Finding]
+    skipped: list[str] = field(default_factory=list)
+    complete: bool = True
+    """False where nothing was checked or an observer failed; such a report passes no gate."""
+    backward_raised: bool = False
+
+    def failures(self, fail_on: str = "error") -> list[Finding]:
+        """The findings at or above a severity: `error`, `warning` or `never`."""
+        failing = {"error": SEVERITIES[:1], "warning": SEVERITIES[:2], "never": ()}[fail_on]
+        return [finding for finding in self.findings if finding.severity in failing]
+
+
+def total_norm(rows: Iterable[ParameterRow]) -> float | None:
+    norms = [row.norm for row in rows if row.norm is not None]
+    if any(map(math.isnan, norms)):
+        return math.nan
+    return math.hypot(*norms) if norms else None
+
+
+def pooled(parts: list[GradStats], shape: list[int]) -> GradStats:
+    """The figures of several gradients taken as one: a module's, or the shards of a tensor."""
+    parts = [part for part in parts if part.size and part.norm is not None]
+    size = sum(part.size for part in parts)
+    if not size:
+        return GradStats(shape)
+
+    def column(name: str) -> list[Any]:
+        return [getattr(part, name) for part in parts]
+
+    nans = sum(column("nans"))
+    norm = math.nan if nans else math.hypot(*column("norm"))
+    mean = sum(part.size / size * value for part, value in zip(parts, column("mean")))
+    within = [std * math.sqrt(part.size - 1) for part, std in zip(parts, column("std"))]
+    between = [(m - mean) * math.sqrt(part.size) for part, m in zip(parts, column("mean"))]
+    return GradStats(
+        shape,
+        norm=norm,
+        rms=norm / math.sqrt(size),
+        mean=mean,
+        std=math.hypot(*within, *between) / math.sqrt(max(size - 1, 1)),
+        min=math.nan if nans else min(column("min")),
+        max=math.nan if nans else max(column("max")),
+        zeros=sum(column("zeros")),
+        nans=nans,
+        infs=sum(column("infs")),
+        first=parts[0].first,
+    )

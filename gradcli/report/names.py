@@ -1,0 +1,49 @@
+"""Dotted parameter names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from gradcli.errors import count, listing
+
+INNER_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+OUTER_WRAPPERS = ("module.", "base_model.model.")
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    """A glob matches a name, or a module above it."""
+    return any(name == g or fnmatchcase(name, g) or fnmatchcase(name, f"{g}.*") for g in globs)
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def joined(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def unwrapped(name: str) -> str:
+    """Without what DDP, PEFT, torch.compile and checkpoint wrappers add to a saved name."""
+    name = ".".join(part for part in name.split(".") if part not in INNER_WRAPPERS)
+    while prefix := next((p for p in OUTER_WRAPPERS if name.startswith(p)), None):
+        name = name.removeprefix(prefix)
+    return name
+
+
+def describe(names: Sequence[str]) -> str:
+    """`fc.weight`, or: 2 parameters in `enc`."""
+    if len(names) == 1:
+        return f"`{names[0]}`"
+    total = count(len(names), "parameter")
+    if common := ".".join(os.path.commonprefix([parent(name).split(".") for name in names])):
+        return f"{total} in `{common}`"
+    tops = list(dict.fromkeys(name.partition(".")[0] for name in names))
+    return f"{total} in {listing(tops)}" if len(tops) <= 2 and all(map(parent, names)) else total
+
+
+def say(names: Sequence[str], singular: str, plural: str) -> str:
+    """A sentence about some parameters, with the verb in agreement."""
+    return f"{describe(names)} {singular if len(names) == 1 else plural}"

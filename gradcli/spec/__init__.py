@@ -1,0 +1,1 @@
+"""Flags and YAML to one validated `Spec`. Nothing here imports torch."""
