@@ -1,0 +1,1 @@
+"""Observe a pass and return facts. No opinions, and no effect on any result."""

@@ -1,0 +1,31 @@
+"""A map keyed by identity that keeps no key alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class IdentityMap(Generic[K, V]):
+    """`WeakKeyDictionary` compares keys with `==`, which on tensors is an op."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
+        self._sweep_at = 1024
+
+    def get(self, key: K) -> V | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry and entry[0]() is key else None
+
+    def __setitem__(self, key: K, value: V) -> None:
+        self._entries[id(key)] = (weakref.ref(key), value)
+        if len(self._entries) > self._sweep_at:
+            self.items()
+
+    def items(self) -> list[tuple[K, V]]:
+        self._entries = {k: entry for k, entry in self._entries.items() if entry[0]() is not None}
+        self._sweep_at = 1024 + 2 * len(self._entries)
+        return [(key, value) for ref, value in self._entries.values() if (key := ref()) is not None]

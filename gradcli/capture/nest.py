@@ -1,0 +1,62 @@
+"""Find the tensors in whatever a model takes or returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+from gradcli.errors import shape_text
+from gradcli.report.names import joined
+
+MAX_DEPTH = 12
+
+
+def parts(nest: Any) -> dict[str, Any]:
+    """The named parts of a container; nothing for any other object."""
+    if isinstance(nest, Mapping):
+        return {str(key): value for key, value in nest.items()}
+    if isinstance(nest, list | tuple):
+        names = getattr(nest, "_fields", None) or getattr(nest, "__match_args__", None)
+        return {str(name): value for name, value in zip(names or range(len(nest)), nest)}
+    if is_dataclass(nest) and not isinstance(nest, type):
+        return {name: getattr(nest, name, None) for name in nest.__dataclass_fields__}
+    if isinstance(nest, SimpleNamespace | Distribution):
+        return dict(vars(nest))
+    return {}
+
+
+def tensors(nest: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(nest, Tensor):
+        yield path, nest
+    elif depth < MAX_DEPTH:
+        for name, part in parts(nest).items():
+            yield from tensors(part, joined(path, name), depth + 1)
+
+
+def sketch(nest: Any, depth: int = 0) -> str:
+    """Shapes and dtypes in the notation of `--input`."""
+    if isinstance(nest, Tensor):
+        dtype = dtype_name(nest)
+        shape = "nested" if nest.is_nested else shape_text(nest.shape)
+        return shape + ("" if dtype == "float32" else f":{dtype}")
+    named = list(parts(nest).items())
+    if not named or depth > 3:
+        plain = nest is None or isinstance(nest, int | float | str)
+        return repr(nest)[:30] if plain else type(nest).__name__
+    listed = isinstance(nest, list | tuple)
+    shown = [("" if listed else f"{name}: ") + sketch(part, depth + 1) for name, part in named[:4]]
+    text = ", ".join(shown + ["..."] * (len(named) > 4))
+    return f"[{text}]" if listed else f"{{{text}}}"
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -1,0 +1,83 @@
+"""Which modules exist, and at which line each got its attributes."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcli.capture import sites
+from gradcli.capture.identity import IdentityMap
+from gradcli.capture.patching import patched
+from gradcli.facts import Frame, Stack
+
+SETTERS = ("__setattr__", "add_module", "register_parameter", "register_buffer")
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._modules: IdentityMap[nn.Module, dict[str, Stack]] = IdentityMap()
+        self.changes = 0  # goes up whenever a module or a parameter comes or goes
+
+    def modules(self) -> list[nn.Module]:
+        return [module for module, _ in self._modules.items()]
+
+    def add(self, module: nn.Module) -> dict[str, Stack]:
+        attributes = self._modules.get(module)
+        if attributes is None:
+            attributes = self._modules[module] = {}
+            self.changes += 1
+        return attributes
+
+    def assigned(self, module: nn.Module, name: str) -> Stack:
+        """Where `module.name` was set; from its class's source if that happened unobserved."""
+        return (self._modules.get(module) or {}).get(name) or _in_source(type(module), name)
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in (*SETTERS, "__init__", "__setstate__"):  # copies skip `__init__`
+                stack.enter_context(patched(nn.Module, name, self._wrap(getattr(nn.Module, name))))
+            yield
+
+    def _wrap(self, method: Callable[..., None]) -> Callable[..., None]:
+        sets = method.__name__ in SETTERS
+
+        @functools.wraps(method)
+        def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            method(module, *args, **kwargs)
+            if torch.compiler.is_compiling():
+                return
+            if not sets:
+                self.add(module)
+            elif len(args) > 1 and not isinstance(args[1], int | float | str | None):
+                self.add(module)[args[0]] = sites.here()
+                self.changes += isinstance(args[1], nn.Module | nn.Parameter)
+
+        return wrapper
+
+
+def _in_source(kind: type[nn.Module | Tensor], name: str) -> Stack:
+    for cls in kind.__mro__:
+        init = vars(cls).get("__init__")
+        if not inspect.isfunction(init) or sites.owner(init.__code__.co_filename) == "hidden":
+            continue
+        try:
+            lines, first = inspect.getsourcelines(init)
+            tree = ast.parse(textwrap.dedent("".join(lines)))
+        except (OSError, SyntaxError):
+            continue
+        for node in ast.walk(tree):
+            stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if isinstance(node, ast.Attribute) and stored and ast.unparse(node) == f"self.{name}":
+                file = inspect.unwrap(init).__code__.co_filename
+                library = sites.owner(file) == "library"
+                return (Frame(file, first + node.lineno - 1, "__init__", library),)
+    return ()

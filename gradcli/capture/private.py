@@ -1,0 +1,139 @@
+"""Every use of a private torch name, so that a new torch release breaks one file at most."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_map_only
+
+SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+MODULE_CALL = nn.Module._call_impl.__code__
+"""The code of the frame that calls a module; it has `self`, `args` and `kwargs`."""
+
+WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "OffloadWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "PeftModel": "base_model",
+    "BaseTuner": "model",
+}
+"""Classes that only wrap a model, and the attribute that holds it."""
+
+unobserved: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+"""Inside, gradcli's own use of tensors reaches no torch function mode."""
+
+
+def backward_is_running() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    return tree_map_only(Tensor, function, nest)
+
+
+def modes() -> list[TorchFunctionMode]:
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+
+
+def place_mode(mode: TorchFunctionMode, present: bool) -> None:
+    """Add or remove a mode beneath the user's, whose `with` blocks each pop the top one."""
+    others = [other for other in modes() if other is not mode]
+    for _ in modes():
+        torch._C._pop_torch_function_stack()
+    if present:
+        others.insert(sum(isinstance(other, DeviceContext) for other in others), mode)
+    for each in others:
+        torch._C._push_on_torch_function_stack(each)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def in_custom_forward() -> bool:
+    """Unlike `no_grad`, the forward of an `autograd.Function` also stops forward-mode AD."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_transform() -> bool:
+    """Under `vmap` or `torch.func`, where tensors are wrappers and `requires_grad` misleads."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def ops_are_recorded() -> bool:
+    """Something else is recording ops, and would record gradcli's too."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or in_transform()
+        or torch.jit.is_tracing()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def as_script_builtin(function: Callable[..., Any], op: str) -> None:
+    torch.jit._builtins._register_builtin(function, op)
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" or bool(module._compiled_call_impl)
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def has_no_data(tensor: Tensor) -> bool:
+    return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, without any communication; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def gathered_twins(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """FSDP2's sharded parameters, each with the whole one that stands in for it in forward."""
+    if hasattr(type(module), "_get_fsdp_state"):
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+            for entry in group.fsdp_params if group else ():
+                if hasattr(entry, "_unsharded_param"):
+                    yield entry.sharded_param, entry._unsharded_param
+
+
+def finite_scale(scaler: Any) -> float:
+    return float(scaler._scale) if scaler._scale is not None else 1.0
+
+
+def edge_metadata(edge: torch.autograd.graph.GradientEdge) -> Any:
+    """The `dtype` and `device` of the gradient that an edge carries."""
+    return edge.node._input_metadata[edge.output_nr]

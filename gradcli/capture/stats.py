@@ -1,0 +1,148 @@
+"""The figures of a gradient, right at any magnitude and without a float64 copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcli.capture import private
+from gradcli.report.model import GradStats, pooled
+
+MAX_VALUES = 1000
+CPU_CHUNK = 1 << 16  # a float32 dot product over more elements than this loses digits
+PIECE = 1 << 20  # what the careful path converts to float64 at a time
+
+
+def measure(grads: Sequence[Tensor], values: bool = False, scale: float = 1.0) -> list[GradStats]:
+    """`scale` is the factor that a GradScaler has multiplied the gradients by."""
+    with private.unobserved(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        grads = [private.local_part(grad).detach() for grad in grads]
+        flats = [_flat(grad) for grad in grads]
+        sums = _fetch([_sums(flat) for flat in flats])
+        result = []
+        for grad, flat, figures in zip(grads, flats, sums):
+            stats = _complete(grad, flat, figures)
+            if values and stats.norm is not None and grad.numel() <= MAX_VALUES:
+                stats.values = (as_array(grad) / scale).tolist()
+            result.append(stats if scale == 1 else _unscaled(stats, scale))
+        return result
+
+
+def as_array(grad: Tensor) -> Any:
+    """For saving. Every value stays exact; a complex one becomes a pair of reals."""
+    dense = grad.detach().to_dense().cpu()
+    dense = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+    return (dense if dense.dtype is torch.float64 else dense.float()).contiguous().numpy()
+
+
+def _flat(grad: Tensor) -> Tensor:
+    """The stored elements as a real vector: magnitudes if complex, in any order."""
+    if private.has_no_data(grad):
+        return grad
+    if grad.layout is not torch.strided:
+        grad = grad.to_sparse_coo().coalesce().values()
+    if grad.is_complex():
+        grad = grad.abs()
+    if not grad.is_contiguous():
+        grad = grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
+    return (grad.cpu() if grad.is_mps else grad).reshape(-1)
+
+
+def _sums(flat: Tensor) -> Tensor | None:
+    """Least, greatest, first, then a sum and a sum of squares per chunk."""
+    if private.has_no_data(flat) or not flat.numel():
+        return None
+    if flat.element_size() < 4:
+        flat = flat.float()
+    figures = [*torch.aminmax(flat), flat[0]]
+    with torch.autocast(flat.device.type, enabled=False):
+        for chunk in flat.split(CPU_CHUNK if flat.is_cpu else 1 << 24):
+            figures += [chunk.sum(), chunk.dot(chunk)]
+    return torch.cat([torch.count_nonzero(flat)[None].double(), torch.stack(figures).double()])
+
+
+def _fetch(vectors: list[Tensor | None]) -> list[list[float]]:
+    """Bring all figures to Python in one transfer per device."""
+    result: list[list[float]] = [[] for _ in vectors]
+    present = [(index, vector) for index, vector in enumerate(vectors) if vector is not None]
+    for device in {vector.device for _, vector in present}:
+        group = [(index, vector) for index, vector in present if vector.device == device]
+        numbers = iter(torch.cat([vector for _, vector in group]).tolist())
+        for index, vector in group:
+            result[index] = [next(numbers) for _ in range(len(vector))]
+    return result
+
+
+def _complete(grad: Tensor, flat: Tensor, figures: list[float]) -> GradStats:
+    shape = list(grad.shape)
+    if private.has_no_data(grad):
+        return GradStats(shape)
+    if not figures:
+        return _zeros(shape)
+    stats = _from_sums(flat.numel(), figures) or _careful(flat)
+    if absent := grad.numel() - flat.numel():
+        stats = pooled([stats, _zeros([absent])], shape)
+    stats.shape = shape
+    if grad.is_complex() and grad.layout is torch.strided:
+        stats.first = grad[(0,) * grad.dim()].real.item()
+    return stats
+
+
+def _zeros(shape: list[int]) -> GradStats:
+    return GradStats(shape, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, math.prod(shape), 0, 0, 0.0)
+
+
+def _from_sums(size: int, figures: list[float]) -> GradStats | None:
+    """None where float32 sums cannot be trusted."""
+    nonzero, low, high, first, *chunks = figures
+    if not nonzero:
+        return _zeros([size])
+    if not 1e-14 < max(-low, high) < 1e14:  # squares would overflow or vanish; or NaN
+        return None
+    total, squares = math.fsum(chunks[0::2]), math.fsum(chunks[1::2])
+    norm, spread = math.sqrt(squares), squares - total * total / size
+    if abs(total) < 0.03 * norm or spread < 0.2 * squares:  # the mean or the variance cancels
+        return None
+    rms, std = norm / math.sqrt(size), math.sqrt(spread / (size - 1))
+    return GradStats(
+        [size], norm, rms, total / size, std, low, high, size - int(nonzero), 0, 0, first
+    )
+
+
+def _careful(flat: Tensor) -> GradStats:
+    return pooled([_in_float64(piece.double()) for piece in flat.split(PIECE)], [flat.numel()])
+
+
+def _in_float64(piece: Tensor) -> GradStats:
+    size = piece.numel()
+    low, high = (end.item() for end in torch.aminmax(piece))
+    zeros, first = size - int(torch.count_nonzero(piece)), piece[0].item()
+    largest = max(-low, high)
+    if not math.isfinite(largest):
+        nans, infs = int(piece.isnan().sum()), int(piece.isinf().sum())
+        mean = piece.mean().item()
+        return GradStats(
+            [size], largest, largest, mean, math.nan, low, high, zeros, nans, infs, first
+        )
+    unit = largest if largest and not 1e-100 < largest < 1e100 else 1.0
+    piece = piece if unit == 1 else piece / unit
+    mean = piece.mean().item()
+    centred = piece - mean
+    spread = centred.dot(centred).item()
+    norm = math.sqrt(spread + size * mean * mean) * unit
+    std = math.sqrt(spread / max(size - 1, 1)) * unit
+    return GradStats(
+        [size], norm, norm / math.sqrt(size), mean * unit, std, low, high, zeros, 0, 0, first
+    )
+
+
+def _unscaled(stats: GradStats, scale: float) -> GradStats:
+    scaled = ("norm", "rms", "mean", "std", "min", "max", "first")
+    if stats.norm is None or not scale:
+        return stats
+    return replace(stats, **{name: getattr(stats, name) / scale for name in scaled})

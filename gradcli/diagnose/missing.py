@@ -1,0 +1,219 @@
+"""Why a trainable parameter got no gradient."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from gradcli.diagnose.flow import Flow, reach
+from gradcli.diagnose.source import enclosing, found_at, location, op_text, site
+from gradcli.facts import Parameter, Stack, Value
+from gradcli.report.model import Finding
+from gradcli.report.names import parent, say
+
+HELP = {
+    "detach": "remove `.detach()`, or freeze {it} if it should not train",
+    "data": "use the tensor itself in place of `.data`",
+    "data=": "pass the tensor to the op, as in `F.linear(x, weight)`; `.data` takes no history",
+    "Parameter": "use the computed tensor as it is; wrapping it starts a new history",
+    "Variable": "use the tensor as it is; `Variable` starts a new history",
+    "autograd.grad": "pass `create_graph=True`, so that the derivative can be differentiated",
+    "__deepcopy__": "use the original, or `.clone()`, which keeps the history",
+    "sample": "use `.rsample()`, or put `log_prob()` of the sample in the loss",
+    "CheckpointFunction.apply": "pass `use_reentrant=False` to the checkpoint",
+    **dict.fromkeys(
+        ("tensor", "as_tensor", "new_tensor", "asarray"),
+        "build it with `torch.stack`, `torch.cat` or `.clone()`, which keep the history",
+    ),
+    **dict.fromkeys(
+        ("item", "tolist", "__float__"), "keep it a tensor; a Python number has no history"
+    ),
+}
+
+
+def check(flow: Flow) -> Iterator[Finding]:
+    facts = flow.facts
+    missing = facts.with_status("none")
+    if not missing:
+        return
+    lacking = set(missing)
+    alive = {
+        home
+        for parameter in facts.parameters
+        if parameter not in lacking or (parameter.value and _is_read(flow, parameter.value))
+        for name in (parameter.name, *parameter.row.aliases)
+        for home in _modules_above(name)
+    }
+    groups: dict[Hashable, list[Parameter]] = defaultdict(list)
+    evidence: dict[Hashable, Value | Stack | None] = {}
+    for parameter in missing:
+        kind, clue = _cause(flow, parameter, alive)
+        if isinstance(clue, Value):
+            key: Hashable = (kind, clue.cut, site(_place(clue)), facts.outputs.get(clue))
+        else:
+            key = (kind, site(clue) if clue else parent(parameter.name) * (kind == "unused"))
+        groups[key].append(parameter)
+        evidence.setdefault(key, clue)
+    for key, parameters in groups.items():
+        assert isinstance(key, tuple)
+        found = EXPLAIN[key[0]](flow, parameters, evidence[key])
+        found.subjects = [parameter.name for parameter in parameters]
+        if not any(root.live for root in facts.roots):
+            found.notes.append("the loss has no graph at all, so `backward()` cannot run")
+        yield found
+
+
+def _modules_above(name: str) -> Iterator[str]:
+    while name:
+        name = parent(name)
+        yield name
+
+
+def _is_read(flow: Flow, value: Value) -> bool:
+    return value in flow.cut_for or flow.dropped(value) is not None
+
+
+def _cause(flow: Flow, parameter: Parameter, alive: set[str]) -> tuple[str, Value | Stack | None]:
+    value = parameter.value
+    if parameter.name in flow.facts.lucky:
+        return "lucky", None
+    if value and (cut := flow.cut_for.get(value)):
+        return "cut", cut
+    if value and value in flow.cut_for:
+        return ("refrozen", value.frozen_at) if value.frozen_at else ("unknown", None)
+    if value and (end := flow.dropped(value)):
+        return "dead-end", end
+    if parameter.hidden:
+        return "unknown", None
+    return "unused", next((stack for path, stack in parameter.homes if path not in alive), ())
+
+
+def _place(value: Value) -> Stack:
+    """Where to point for a cut: the op, or the block or decorator that switched gradients off."""
+    if not value.block:
+        return value.stack
+    depth = len(value.block)
+    if len(value.stack) > depth and value.stack[-depth:] == value.block:
+        called = value.stack[-depth - 1]
+        for decorator in getattr(enclosing(called)[-1], "decorator_list", ()):
+            if any(word in ast.unparse(decorator) for word in ("grad", "inference")):
+                return (called._replace(line=decorator.lineno), *value.block)
+    return value.block
+
+
+def _headline(parameters: list[Parameter]) -> str:
+    return say([parameter.name for parameter in parameters], "gets", "get") + " no gradient"
+
+
+def _it(parameters: list[Parameter]) -> str:
+    common = ".".join(os.path.commonprefix([parameter.name.split(".") for parameter in parameters]))
+    return f"`{common}`" if common else "this part"
+
+
+def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
+    it, place, op = _it(parameters), _place(cut), op_text(cut.op)
+    if cut.op == "CheckpointFunction.apply":
+        note = "no input of this reentrant checkpoint requires a gradient, so backward skips it"
+    elif cut.op.endswith(".apply") and cut.cut == "no-grad":
+        note = f"{op} runs with gradients off, and was not given {it} as an argument"
+    else:
+        note = {
+            "detached": f"{op} passes the numbers on to the loss without their history",
+            "non-differentiable": f"the result of {op} has no derivative",
+            "no-grad": f"gradients are off while {it} is used",
+        }[cut.cut or ""]
+    assert cut.cut
+    also = {"computed with gradients off": cut.stack}
+    found = found_at(place, cut.cut, _headline(parameters), also, notes=[note])
+    cuts = flow.first_cuts(parameter.value for parameter in parameters if parameter.value)
+    others = {str(location(_place(c))): None for c in cuts if site(_place(c)) != site(place)}
+    if others:
+        found.notes.append(
+            f"its other paths to the loss are cut too, at {', '.join(list(others)[:3])}"
+        )
+    elif cuts and cut.cut != "no-grad":
+        found.notes.append(f"every path from {it} to the loss passes through this line")
+    if cut.op in HELP and not cut.block:
+        found.help = HELP[cut.op].format(it=it)
+    leaves = {user.op for user in reach([cut], lambda v: flow.consumers[v][:2] * (not v.live))}
+    if cut.cut == "detached" and leaves & {"numpy", "__array__"}:
+        found.help = "compute it with torch ops, or wrap the NumPy code in an `autograd.Function`"
+    return found
+
+
+def _dead_end(flow: Flow, parameters: list[Parameter], end: Value) -> Finding:
+    found = found_at(end.stack, "dead-end", _headline(parameters))
+    if output := flow.facts.outputs.get(end):
+        found.notes.insert(0, f"this value is returned as `{output}`, which the loss does not read")
+        found.help = f"add `{output}` to the loss, or `allow` these parameters if that is meant"
+    else:
+        found.notes.insert(
+            0, f"the result of {op_text(end.op)} on this line never reaches the loss"
+        )
+    return found
+
+
+def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Finding:
+    # Prefer the line that built the layer to a later one that only collects it.
+    built = {
+        next((f for f in p.value.stack if assigned and f[::2] == assigned[0][::2]), None)
+        for p in parameters
+        if p.value and p.value.op == "Parameter"
+    }
+    if len(built) == 1 and (frame := built.pop()):
+        assigned = (frame, *assigned[1:])
+    note = f"the forward pass never reads {_it(parameters)}" + ", which is created here" * bool(
+        assigned
+    )
+    return found_at(assigned, "unused", _headline(parameters), notes=[note])
+
+
+def _lucky(flow: Flow, parameters: list[Parameter], _: None) -> Finding:
+    notes = [
+        "a branch was skipped at random, and got its gradient on a retry",
+        "DistributedDataParallel waits for every gradient, so it must be told that some are skipped",
+    ]
+    message = _headline(parameters) + " in this pass"
+    return found_at((), "unused", message, severity="info", notes=notes, help="")
+
+
+def _refrozen(flow: Flow, parameters: list[Parameter], frozen_at: Stack) -> Finding:
+    return found_at(
+        frozen_at,
+        "frozen",
+        _headline(parameters),
+        severity="error",
+        notes=[f"{_it(parameters)} was frozen while the forward pass read it"],
+        help="leave `requires_grad` on until after `backward()`",
+    )
+
+
+def _unknown(flow: Flow, parameters: list[Parameter], _: None) -> Finding:
+    starts = [parameter.value for parameter in parameters if parameter.value]
+    onward = reach(starts, lambda v: [user for user in flow.consumers[v] if user in flow.cut_for])
+    unseen = next((v for v in onward if v.opaque or v.op == "autograd.grad"), None)
+    notes = ["the trace does not show why"]
+    if unseen is None:
+        if any(parameter.hidden for parameter in parameters):
+            notes.append("it belongs to a TorchScript module, which cannot be traced")
+        return found_at((), "no-gradient", _headline(parameters), notes=notes)
+    found = found_at(unseen.stack, "no-gradient", _headline(parameters), notes=notes)
+    found.notes.append(f"its way to the loss leads through {op_text(unseen.op)} on this line")
+    if unseen.op.endswith(".apply"):
+        found.help = "check that function's backward with `--verify`"
+    elif unseen.op == "autograd.grad":
+        found.help = "a derivative does not depend on a constant term; freeze or remove such a bias"
+    return found
+
+
+EXPLAIN: dict[str, Callable[[Flow, list[Parameter], Any], Finding]] = {
+    "cut": _cut,
+    "dead-end": _dead_end,
+    "unused": _unused,
+    "lucky": _lucky,
+    "refrozen": _refrozen,
+    "unknown": _unknown,
+}

@@ -1,0 +1,116 @@
+"""Vanishing and exploding gradients.
+
+Healthy RMS values span 17 orders of magnitude, and 11 within one model, so no rule looks at the
+smallest gradient or at the overall spread. docs/findings.md gives the rules.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+from gradcli.diagnose.flow import Flow
+from gradcli.diagnose.source import found_at
+from gradcli.facts import Parameter, Value
+from gradcli.report.model import Finding
+from gradcli.report.names import parent, say
+
+VANISHING_RATIO = 1e-5
+FADED_RATIO = 1e-2  # what is named in the finding, and what must remain without the largest drop
+EXPLODING_RMS = 1e6
+FEW_VALUES = 4  # per channel, in a batch normalisation
+
+
+class Layer(NamedTuple):
+    weight: Parameter
+    rms: float
+    use: Value | None  # the first op that reads it
+
+
+def check(flow: Flow) -> Iterator[Finding]:
+    if flow.facts.with_status("non-finite"):
+        return
+    layers = _layers(flow)
+    if layers and max(layer.rms for layer in layers) > EXPLODING_RMS:
+        yield _exploding(flow, layers)
+    elif len(layers) > 2:
+        yield from _vanishing(flow, layers)
+
+
+def _rms(parameter: Parameter) -> float:
+    return (parameter.row.grad and parameter.row.grad.rms) or 0.0
+
+
+def _layers(flow: Flow) -> list[Layer]:
+    """The weight matrices and kernels with a gradient, in the order that forward reads them."""
+    layers = []
+    for parameter in flow.facts.with_status("ok"):
+        if len(parameter.row.shape) > 1 and _rms(parameter) and not parameter.row.shard:
+            users = flow.consumers[parameter.value] if parameter.value else []
+            use = next((user for user in users if user.live), None)
+            if not (use and use.op.startswith("embedding")):
+                layers.append(Layer(parameter, _rms(parameter), use))
+    if all(layer.use for layer in layers):
+        layers.sort(key=lambda layer: layer.use.time if layer.use else 0)
+    return layers
+
+
+def _normalisations(flow: Flow) -> list[Value]:
+    return [
+        v for v in flow.facts.values if v.op == "batch_norm" and len(v.shape) > 1 and v.shape[1]
+    ]
+
+
+def _exploding(flow: Flow, layers: list[Layer]) -> Finding:
+    peak = max(layers, key=lambda layer: layer.rms)
+    names = [p.name for p in flow.facts.parameters if _rms(p) > EXPLODING_RMS / 1000]
+    found = found_at(
+        peak.use.stack if peak.use else (),
+        "exploding",
+        say(names, "gets a huge gradient", "get huge gradients"),
+        subjects=names,
+        notes=[f"the RMS gradient of `{peak.weight.name}` is {peak.rms:.1e}"],
+    )
+    fewest = min(
+        (math.prod(v.shape) // v.shape[1] for v in _normalisations(flow)), default=math.inf
+    )
+    if fewest <= FEW_VALUES and flow.facts.training:
+        found.severity, found.help = "info", "use a larger input or batch"
+        found.notes.append(
+            f"a batch normalisation sees only {fewest} values, which inflates gradients"
+        )
+    return found
+
+
+def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
+    first, peak = layers[0], max(layers, key=lambda layer: layer.rms)
+    ratio = first.rms / peak.rms
+    if ratio >= VANISHING_RATIO:
+        return
+    # One small factor, such as a layer scale, makes a single step and trains its way out of it.
+    climb = layers[: layers.index(peak) + 1]
+    if ratio * max(b.rms / a.rms for a, b in pairwise(climb)) >= FADED_RATIO:
+        return
+    faded = list(takewhile(lambda layer: layer.rms < FADED_RATIO * peak.rms, layers))
+    modules = {parent(layer.weight.name) for layer in faded}
+    names = [
+        parameter.name
+        for parameter in flow.facts.with_status("ok")
+        if parent(parameter.name) in modules and _rms(parameter) < 10 * FADED_RATIO * peak.rms
+    ]
+    note = (
+        f"over {len(climb)} layers the RMS gradient falls from {peak.rms:.1e} at "
+        f"`{peak.weight.name}` to {first.rms:.1e} at `{first.weight.name}`"
+    )
+    message = say(names, "gets a vanishing gradient", "get vanishing gradients")
+    found = found_at(
+        first.use.stack if first.use else (), "vanishing", message, subjects=names, notes=[note]
+    )
+    if not flow.facts.training and _normalisations(flow):
+        found.severity, found.help = "info", "use train mode, or load trained weights"
+        found.notes.append(
+            "in eval mode, a batch normalisation that was never trained does not normalise"
+        )
+    yield found
