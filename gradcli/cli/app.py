@@ -1,0 +1,44 @@
+"""The `gradcli` program: its commands, in the order that `--help` lists them."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from gradcli import __version__
+from gradcli.cli import diff, inspect, jacobian, reference, run
+from gradcli.cli.options import with_groups
+
+app = typer.Typer(
+    help="Find why a PyTorch gradient is None, zero or NaN, and at which line.",
+    epilog="Start with: gradcli inspect resnet18 --input 1x3x64x64",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+app.command()(with_groups(inspect.inspect))
+app.command()(with_groups(inspect.check))
+app.command(context_settings=run.SETTINGS)(with_groups(run.run))
+app.command()(with_groups(diff.diff))
+app.command()(with_groups(jacobian.jacobian))
+app.command()(with_groups(reference.show))
+app.command()(reference.explain)
+app.command()(with_groups(reference.init))
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"gradcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass

@@ -1,0 +1,146 @@
+"""`gradcli inspect` and `gradcli check`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gradcli.cli.options import (
+    MODEL_HELP,
+    FailOn,
+    Live,
+    LossOptions,
+    Model,
+    ModelOptions,
+    WatchOptions,
+    option,
+    switch,
+)
+from gradcli.cli.output import Destination, Rows, exit_status
+from gradcli.cli.process import preload, show_error, skip_teardown, working
+from gradcli.errors import GradcliError
+from gradcli.report.combine import combine
+from gradcli.report.disk import require_writable
+from gradcli.report.dump import DumpWriter, dump_path
+from gradcli.report.model import Report
+
+if TYPE_CHECKING:
+    from gradcli.spec.model import Spec
+
+Steps = Annotated[str | None, option("N", "Train N steps, and record steps 0 to N.")]
+SaveGrads = Annotated[
+    bool, switch("--save-grads", "Store the gradients as X.safetensors beside --out X.json.")
+]
+
+
+def inspect(
+    model: Model = None,
+    *,
+    loading: ModelOptions,
+    loss: LossOptions,
+    steps: Steps = None,
+    looking: WatchOptions,
+    destination: Destination,
+    rows: Rows,
+    save_grads: SaveGrads = False,
+    fail_on: FailOn = "never",
+    live: Live = False,
+) -> None:
+    """Show every gradient of one pass, and what is wrong."""
+    view = rows.view(fail_on)
+    destination.check()
+
+    def once() -> int:
+        report = _saving(loading.build(model, loss, looking, steps=steps), destination, save_grads)
+        destination.emit(report, view, sys.stdout)
+        return exit_status(report, fail_on)
+
+    raise typer.Exit(_live(once, [model, loading.spec]) if live else once())
+
+
+def check(
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)
+    ] = None,
+    *,
+    loading: ModelOptions,
+    loss: LossOptions,
+    steps: Steps = None,
+    looking: WatchOptions,
+    destination: Destination,
+    save_grads: SaveGrads = False,
+    fail_on: FailOn = "error",
+    live: Live = False,
+) -> None:
+    """Run the same pass as a gate: findings and a verdict."""
+    view = replace(Rows().view(fail_on), brief=True)
+    destination.check()
+    names = list(dict.fromkeys(models or ()))
+    if save_grads and len(names) > 1:
+        raise GradcliError("--save-grads takes one model", "check them one at a time")
+
+    def attempt(model: str) -> Report | GradcliError:
+        try:
+            return run_spec(loading.build(model, loss, looking, steps=steps), alone=False)
+        except GradcliError as error:
+            show_error(error if error.message.startswith(model) else error.at(model))
+            return error
+
+    def once() -> int:
+        if len(names) > 1:
+            report = combine({name: attempt(name) for name in names})
+        else:
+            spec = loading.build(names[0] if names else None, loss, looking, steps=steps)
+            report = _saving(spec, destination, save_grads)
+        destination.emit(report, view, sys.stdout)
+        return exit_status(report, fail_on)
+
+    raise typer.Exit(_live(once, [*names, loading.spec]) if live else once())
+
+
+def _live(once: Callable[[], int], named: list[str | Path | None]) -> int:
+    from gradcli.cli.live import keep_running
+
+    return keep_running(once, [str(name) for name in named if name])
+
+
+def run_spec(
+    spec: Spec,
+    dump: DumpWriter | None = None,
+    dump_steps: Collection[int] | None = None,
+    alone: bool = True,
+) -> Report:
+    with working() as progress:
+        progress("starting torch")
+        preload("torch", *["torchvision"] * (spec.source == "vision"))
+        from gradcli.drive.inspection import inspect_spec
+
+        report = inspect_spec(spec, progress, dump, dump_steps)
+    if alone and spec.source == "vision" and not spec.batch and ":" not in spec.loss:
+        skip_teardown()
+    return report
+
+
+def _saving(spec: Spec, destination: Destination, save_grads: bool) -> Report:
+    if not save_grads:
+        return run_spec(spec)
+    paths = [dump_path(path) for path in destination.out or () if path.suffix.lower() == ".json"]
+    if not paths:
+        raise GradcliError("--save-grads needs a report to stand beside", "add --out report.json")
+    for path in paths:
+        require_writable(path)
+        if spec.weights and path.resolve() == Path(spec.weights).resolve():
+            raise GradcliError(
+                f"--save-grads would overwrite the weights in {path}", "name the report otherwise"
+            )
+    dump = DumpWriter(paths[0].parent)
+    report = run_spec(spec, dump)
+    report.source["gradients"] = dump.digest
+    for path in paths:
+        dump.save(path)
+    return report

@@ -1,0 +1,147 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gradcli.errors import GradcliError
+
+if TYPE_CHECKING:
+    from gradcli.spec.model import Spec
+
+
+def option(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False, **more)
+
+
+def switch(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of options, which typer then sees as flags of its own."""
+    own = inspect.signature(command, eval_str=True).parameters
+    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    members = {
+        name: inspect.signature(group, eval_str=True).parameters for name, group in groups.items()
+    }  # type: ignore[arg-type]
+    flat = [p for name in own for p in (members[name].values() if name in groups else [own[name]])]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        built = {
+            name: group(**{k: values.pop(k) for k in members[name]})
+            for name, group in groups.items()
+        }  # type: ignore[operator]
+        command(**built, **values)
+
+    wrapper.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in flat}
+    return wrapper
+
+
+MODEL_HELP = "A torchvision name, FILE.py[:NAME], MODULE:NAME, fn:FILE.py:NAME, hf:NAME, timm:NAME or SPEC.yaml."
+Model = Annotated[
+    str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)
+]
+FailOn = Annotated[
+    str, typer.Option(metavar="LEVEL", help="Exit 1 on a finding of: error, warning or never.")
+]
+Live = Annotated[bool, switch("--live", "Run again whenever the source or the spec is saved.")]
+
+
+@dataclass
+class ModelOptions:
+    spec: Annotated[Path | None, option("FILE", "A YAML spec. Flags override it.")] = None
+    arg: Annotated[
+        list[str] | None, option("KEY=VALUE", "An argument for the model. Repeatable.")
+    ] = None
+    weights: Annotated[
+        str | None, option("FILE", "A checkpoint, or a torchvision weights name.")
+    ] = None
+    trust_remote_code: Annotated[
+        bool, switch("--trust-remote-code", "Let an hf: model run its own code.")
+    ] = False
+    input: Annotated[
+        list[str] | None,
+        option("SHAPE", "[NAME=]SHAPE[:DTYPE][:LOW..HIGH], as in 4x8:int64:0..10. Repeatable."),
+    ] = None
+    batch: Annotated[
+        str | None, option("FILE:NAME", "Real data: a function, Dataset or DataLoader.")
+    ] = None
+    output: Annotated[
+        str | None, option("PATH", "The part of the output to use: an index, key or dotted path.")
+    ] = None
+    seed: Annotated[str | None, option("N", "For torch, NumPy and random. Default: 0.")] = None
+    device: Annotated[
+        str | None,
+        option("NAME", "cpu (default), cuda, cuda:N, mps, auto, or meta for structure only."),
+    ] = None
+    mode: Annotated[str | None, option("NAME", "train (default) or eval.")] = None
+    autocast: Annotated[str | None, option("DTYPE", "bfloat16 or float16.")] = None
+
+    def build(self, model: str | None, *groups: LossOptions | WatchOptions, **more: Any) -> Spec:
+        from gradcli.spec.parse import SPEC_SUFFIXES, build_spec, parse_argument
+
+        flags = {
+            key: value for group in (self, *groups) for key, value in vars(group).items()
+        } | more
+        path = flags.pop("spec")
+        if model and model.lower().endswith(SPEC_SUFFIXES):
+            if path:
+                raise GradcliError(f"two specs given: {model} and {path}", "give one")
+            path, model = Path(model), None
+        optimizer = {"name": flags.pop("optimizer", None), "lr": flags.pop("lr", None)}
+        flags["optimizer"] = {key: value for key, value in optimizer.items() if value is not None}
+        flags["args"] = dict(map(parse_argument, flags.pop("arg") or ()))
+        flags["inputs"], flags["model"] = flags.pop("input"), model
+        return build_spec(
+            path, {k: v for k, v in flags.items() if v is not False and v not in ([], {})}
+        )
+
+
+@dataclass
+class LossOptions:
+    loss: Annotated[
+        str | None,
+        option(
+            "NAME", "auto (default), sum, mean, mse, l1, cross_entropy, bce or FILE.py:FUNCTION."
+        ),
+    ] = None
+    target: Annotated[str | None, option("SHAPE", "The loss's target, written like an input.")] = (
+        None
+    )
+    passes: Annotated[str | None, option("N", "Backward passes that add up with no zeroing.")] = (
+        None
+    )
+    optimizer: Annotated[
+        str | None, option("NAME", "For --steps: any torch.optim class. Default: sgd.")
+    ] = None
+    lr: Annotated[str | None, option("RATE", "For --steps: the learning rate.")] = None
+
+
+@dataclass
+class WatchOptions:
+    watch: Annotated[
+        list[str] | None,
+        option("NAME", "A variable, FILE.py:LINE, module, input or output. Repeatable."),
+    ] = None
+    activations: Annotated[bool, switch("--activations", "Watch every leaf module's output.")] = (
+        False
+    )
+    values: Annotated[
+        bool, switch("--values", "Show the numbers of gradients of up to 1,000 elements.")
+    ] = False
+    verify: Annotated[bool, switch("--verify", "Check custom backward functions numerically.")] = (
+        False
+    )
+    allow: Annotated[
+        list[str] | None, option("GLOB", "Make findings on these parameters info. Repeatable.")
+    ] = None

@@ -1,0 +1,111 @@
+"""Where a result goes: one format on a stream, and any number of files."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, TextIO
+
+from gradcli.cli.options import option
+from gradcli.errors import GradcliError, suggest
+from gradcli.render import FORMATS, SUFFIXES, render
+from gradcli.render.view import ORDERS, View
+from gradcli.report.compare import Comparison
+from gradcli.report.disk import require_writable, write_text
+from gradcli.report.model import Report
+
+SEVERITY_LEVELS = ("error", "warning", "never")
+
+
+@dataclass
+class Destination:
+    format: Annotated[str, option("FORMAT", f"{', '.join(FORMATS)}.")] = "table"
+    out: Annotated[
+        list[Path] | None, option("FILE", "Also write the form that the suffix names. Repeatable.")
+    ] = None
+
+    def check(
+        self, formats: Collection[str] = FORMATS, suffixes: Mapping[str, str] = SUFFIXES
+    ) -> None:
+        """Refuse what cannot be written, before any work is done."""
+        choice("--format", self.format, formats)
+        for path in self.out or ():
+            require_writable(path)
+            if suffixes.get(path.suffix.lower()) not in formats:
+                known = ", ".join(
+                    suffix for suffix, format in suffixes.items() if format in formats
+                )
+                raise GradcliError(
+                    f"--out: the suffix of {path} names no format", f"end it in one of {known}"
+                )
+
+    def save(self, result: Report | Comparison, view: View) -> None:
+        plain = replace(view, width=None, color=False, ascii=False, brief=False)
+        for path in self.out or ():
+            write_text(path, render(result, SUFFIXES[path.suffix.lower()], plain))
+
+    def emit(self, result: Report | Comparison, view: View, stream: TextIO) -> None:
+        try:
+            self.save(result, view)
+        finally:  # a full disk must not cost the result
+            write(stream, render(result, self.format, view_for(stream, view)))
+
+
+@dataclass
+class Rows:
+    filter: Annotated[
+        list[str] | None, option("GLOB", "Show only these parameters. Repeatable.")
+    ] = None
+    sort: Annotated[str | None, option("KEY", f"Sort by {', '.join(ORDERS)}.")] = None
+    top: Annotated[int | None, option("N", "Show N rows, by default the largest norms.", min=1)] = (
+        None
+    )
+    depth: Annotated[int | None, option("N", "Group by the first N parts of a name.", min=1)] = None
+
+    def view(self, fail_on: str) -> View:
+        sort = self.sort and choice("--sort", self.sort, ORDERS)
+        return View(
+            self.filter or (),
+            sort,
+            self.top,
+            self.depth,
+            fail_on=choice("--fail-on", fail_on, SEVERITY_LEVELS),
+        )
+
+
+def choice(flag: str, value: str, known: Collection[str]) -> str:
+    if value not in known:
+        raise GradcliError(f"{flag}: unknown value `{value}`", suggest(value, known))
+    return value
+
+
+def view_for(stream: TextIO, view: View | None = None) -> View:
+    terminal = stream.isatty()
+    width = shutil.get_terminal_size().columns if terminal or os.environ.get("COLUMNS") else None
+    color = (terminal and os.environ.get("TERM") != "dumb") or bool(os.environ.get("FORCE_COLOR"))
+    return replace(
+        view or View(),
+        width=width and max(width, 40),
+        color=color and not os.environ.get("NO_COLOR"),
+        ascii=not (stream.encoding or "utf").lower().startswith("utf"),
+    )
+
+
+def write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:  # as under `| head`; the exit status stays the command's own
+        with suppress(OSError, ValueError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def exit_status(report: Report, fail_on: str) -> int:
+    if not report.complete:
+        return 2
+    return int(report.backward_raised or bool(report.failures(fail_on)))

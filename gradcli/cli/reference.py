@@ -1,0 +1,78 @@
+"""The commands that run no model: `show`, `explain` and `init`."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradcli.cli.diff import split_step
+from gradcli.cli.options import MODEL_HELP, FailOn, ModelOptions, option
+from gradcli.cli.output import Destination, Rows, exit_status, view_for, write
+from gradcli.errors import GradcliError, suggest
+from gradcli.report.codec import load_report
+from gradcli.report.compare import pick_step
+from gradcli.report.disk import require_writable, write_text
+
+
+def show(
+    report: Annotated[
+        str, typer.Argument(metavar="REPORT", help="A saved report: FILE, or FILE@STEP.")
+    ],
+    *,
+    destination: Destination,
+    rows: Rows,
+    fail_on: FailOn = "never",
+) -> None:
+    """Render a saved report, in any format."""
+    view = rows.view(fail_on)
+    destination.check()
+    path, number = split_step(report)
+    loaded = load_report(path)
+    if number is not None:
+        findings = [found for found in loaded.findings if found.step <= number]
+        loaded = replace(loaded, steps=[pick_step(loaded, number, str(path))], findings=findings)
+    destination.emit(loaded, view, sys.stdout)
+    raise typer.Exit(0 if fail_on == "never" else exit_status(loaded, fail_on))
+
+
+def explain(
+    code: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[CODE]", help="A finding's code. Without one, list them.", show_default=False
+        ),
+    ] = None,
+) -> None:
+    """Say what a finding means, with an example."""
+    from gradcli.render.explain import explanation, overview
+    from gradcli.report.catalogue import catalogue
+
+    view = view_for(sys.stdout)
+    view = replace(view, width=view.width or 80)
+    if code is None:
+        return write(sys.stdout, overview(view))
+    if (entry := catalogue().get(code.lower().replace("_", "-"))) is None:
+        raise GradcliError(f"unknown finding `{code}`", suggest(code, catalogue()))
+    return write(sys.stdout, explanation(entry, view))
+
+
+def init(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
+    *,
+    out: Annotated[Path, option("FILE", "Where to write it. Default: gradcli.yaml.")] = Path(
+        "gradcli.yaml"
+    ),
+    loading: ModelOptions,
+) -> None:
+    """Write a commented starter spec."""
+    from gradcli.spec.starter import starter
+
+    if out.exists():
+        raise GradcliError(f"{out} already exists", "choose another name with --out")
+    require_writable(out)
+    write_text(out, starter(loading.build(model), out.parent))
+    write(sys.stdout, f"wrote {out}; edit it, then run: gradcli inspect {out}\n")

@@ -1,0 +1,5 @@
+SETTINGS = {}
+
+
+def run() -> None:
+    pass

@@ -1,0 +1,182 @@
+"""Run one forward and backward pass of a loaded model, and return its facts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcli.capture import inventory, nest, private
+from gradcli.capture.inventory import Entry
+from gradcli.capture.recorder import Recorder
+from gradcli.capture.stats import measure
+from gradcli.errors import GradcliError
+from gradcli.facts import Failure, Pass, Value
+from gradcli.load.batches import Batch
+from gradcli.load.hints import forward_error
+from gradcli.load.job import Job
+from gradcli.load.losses import Objective
+from gradcli.report.model import GradStats
+
+LARGE = 1 << 20  # elements from which a gradient is worth dropping as soon as it is measured
+
+
+class Passes:
+    def __init__(self, job: Job, recorder: Recorder, keep_gradients: bool) -> None:
+        self.job = job
+        self.recorder = recorder
+        self.keep_gradients = keep_gradients
+        self.objective = Objective([], "")  # of the latest pass, without its tensors
+        self.fake = False  # run under fake tensors
+        self._modules = list(inventory.modules(job.model))
+        paths: dict[int, list[str]] = {}
+        for path, module, _ in self._modules:
+            paths.setdefault(id(module), []).append(path)
+        recorder.watcher.module_names = lambda module: paths.get(id(module), [])
+        recorder.watcher.reserve_output()
+        self.entries = inventory.parameters(job.model)
+
+    def forward(self, batch: Batch) -> Any:
+        try:
+            with self._autocast():
+                return self.job.model(*batch.args, **batch.kwargs)
+        except (Exception, SystemExit) as error:
+            raise forward_error(error, self.job.model, self.job.device.type == "meta") from error
+
+    def loss(self, output: Any, batch: Batch) -> Objective:
+        with self._autocast():
+            return self.job.loss(output, batch.target)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        dtype, device = self.job.spec.autocast, self.job.device.type
+        return (
+            torch.autocast(device, getattr(torch, dtype))
+            if dtype and device != "meta"
+            else nullcontext()
+        )
+
+    def clear(self, batch: Batch) -> None:
+        for tensor in (
+            *(entry.tensor for entry in self.entries),
+            *batch.tensors(self.job.model).values(),
+        ):
+            if tensor.is_leaf:
+                tensor.grad = None
+
+    def untraced(self, batch: Batch) -> Tensor:
+        """A plain pass, for a retry or an optimizer's closure."""
+        self.clear(batch)
+        batch = batch.fresh()
+        objective = self.loss(self.forward(batch), batch)
+        _backward(objective)
+        return objective.roots[0]
+
+    def traced(self, batch: Batch, probed: bool) -> Pass:
+        self.clear(batch)
+        for _ in range(self.job.spec.passes):
+            facts = self._once(batch.fresh(), probed)
+            if facts.failure:
+                break
+        return facts
+
+    def traced_forward(self, batch: Batch) -> tuple[Any, dict[Value, str], dict[Value, str]]:
+        """The output, and the names of the input and output values. Tracing must be on."""
+        tracer, watcher = self.recorder.tracer, self.recorder.watcher
+        inputs, outputs = {}, {}
+        with private.unobserved():
+            for name, tensor in batch.tensors(self.job.model).items():
+                value = tracer.value_of(tensor)
+                inputs[value], value.foreign = name, False
+                watcher.offer(name, "input", tensor, always=tensor.requires_grad)
+        output = self.forward(batch)
+        with private.unobserved():
+            for name, tensor in nest.tensors(output, "output"):
+                outputs[tracer.value_of(tensor)] = name
+                watcher.offer(name, "output", tensor)
+        return output, inputs, outputs
+
+    def _once(self, batch: Batch, probed: bool) -> Pass:
+        recorder = self.recorder
+        recorder.begin(probed)
+        failure: Failure | None = None
+        with private.fake_mode() if self.fake else nullcontext(), recorder.tracing():
+            output, inputs, outputs = self.traced_forward(batch)
+            forward_end = recorder.tracer.time
+            objective = self.loss(output, batch)
+            del output
+            recorder.watcher.require_matches()
+            with recorder.backward(), self._measuring_early() as early:
+                try:
+                    _backward(objective)
+                except Exception as error:
+                    if self.job.device.type == "meta" and "inplace" not in str(error):
+                        raise forward_error(error, self.job.model, on_meta=True) from error
+                    failure = recorder.failure(error)
+
+        root = objective.roots[0]
+        loss = None if objective.vectors or private.has_no_data(root) else root.item()
+        facts = recorder.facts(objective.roots, loss, self._parameters(early))
+        facts.inputs, facts.outputs, facts.forward_end = inputs, outputs, forward_end
+        facts.failure, facts.projected = failure, objective.projected
+        facts.training = self.job.model.training
+        facts.strays = [stray for entry in self._strays() if (stray := recorder.stray(entry))]
+        self.objective = replace(objective, roots=[], vectors=None)
+        if not (facts.parameters or facts.strays or any(value.live for value in facts.values)):
+            raise GradcliError(
+                "the model has no parameters, and no input requires a gradient",
+                "pass a model that can learn, or give an input `requires_grad: true`",
+            )
+        return facts
+
+    @contextmanager
+    def _measuring_early(self) -> Iterator[dict[int, GradStats]]:
+        """Measure each large gradient as it arrives and drop it, which nearly halves the memory."""
+        early: dict[int, GradStats] = {}
+
+        def arrived(tensor: Tensor) -> None:
+            if tensor.grad is not None:
+                early[id(tensor)], tensor.grad = measure([tensor.grad])[0], None
+
+        # A custom function may run a backward of its own, and add to a gradient twice.
+        final = self.job.spec.passes == 1 and not self.recorder.custom_functions
+        with ExitStack() as hooks:
+            for entry in self.entries if final and not self.keep_gradients else ():
+                tensor = entry.tensor
+                if (
+                    tensor.requires_grad
+                    and not torch.nn.parameter.is_lazy(tensor)
+                    and tensor.numel() >= LARGE
+                ):
+                    hooks.callback(tensor.register_post_accumulate_grad_hook(arrived).remove)
+            yield early
+
+    def _parameters(self, early: dict[int, GradStats]) -> list[Any]:
+        held = [entry.tensor for entry in self.entries if entry.tensor.grad is not None]
+        stats = early | dict(
+            zip(map(id, held), measure([t.grad for t in held], self.job.spec.values))
+        )
+        return [
+            self.recorder.parameter(entry, stats.get(id(entry.tensor))) for entry in self.entries
+        ]
+
+    def _strays(self) -> list[Entry]:
+        found = inventory.strays(self.job.model)
+        known = {id(entry.tensor) for entry in self.entries}
+        if any(id(parameter) not in known for parameter in self.job.model.parameters()):
+            old = {id(module) for _, module, _ in self._modules}
+            for entry in inventory.parameters(self.job.model):  # some were registered in forward
+                if id(entry.tensor) not in known:
+                    holders = tuple(link for link in entry.lineage if id(link[1]) in old)
+                    found.append(replace(entry, lineage=holders))
+        return found
+
+
+def _backward(objective: Objective) -> None:
+    vectors: list[Any] = objective.vectors or [None] * len(objective.roots)
+    pairs = [(root, vector) for root, vector in zip(objective.roots, vectors) if root.requires_grad]
+    if pairs:
+        torch.autograd.backward(*zip(*pairs))

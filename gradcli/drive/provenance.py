@@ -1,0 +1,20 @@
+"""What a report records about where it was made."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from typing import Any
+
+from gradcli import __version__
+
+LIBRARIES = ("torch", "torchvision", "numpy", "transformers", "timm", "lightning")
+
+
+def provenance() -> dict[str, Any]:
+    versions = {"gradcli": __version__, "python": platform.python_version()}
+    for name in LIBRARIES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
+    return {"cwd": os.getcwd(), "versions": versions}

@@ -1,0 +1,1 @@
+"""A `Spec` to a model, batches, a loss and an optimizer."""

@@ -1,0 +1,154 @@
+"""The model's arguments and the loss's target: generated, or from the user's data."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from gradcli.capture import nest, private
+from gradcli.errors import GradcliError
+from gradcli.load.subject import Subject
+from gradcli.load.tensors import Maker
+from gradcli.load.usercode import resolve, users_errors
+from gradcli.spec.model import Inputs, Spec
+
+DATASET_BATCH = 8
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+
+
+@dataclass
+class Batch:
+    args: list[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    target: Any = None
+
+    def named(self, model: nn.Module) -> dict[str, Any]:
+        """The arguments under their names in the signature of `forward`."""
+        names = [
+            p.name
+            for p in signature(model)
+            if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        names += [f"input{index}" for index in range(len(names), len(self.args))]
+        return dict(zip(names, self.args)) | self.kwargs
+
+    def tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        return dict(nest.tensors(self.named(model)))
+
+    def fresh(self) -> Batch:
+        """A copy for one pass, since models write to their inputs."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor if tensor.requires_grad else tensor.clone()
+
+        return Batch(*private.map_tensors(copy, (self.args, self.kwargs, self.target)))
+
+
+def signature(model: nn.Module) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):
+        return [inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)]
+
+
+def _required(model: nn.Module) -> list[str]:
+    starred = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [p.name for p in signature(model) if p.default is p.empty and p.kind not in starred]
+
+
+def generated_batch(spec: Spec, subject: Subject, device: torch.device) -> Batch:
+    inputs = spec.inputs or subject.inputs
+    if inputs is None and (needed := _required(subject.model)):
+        flags = (
+            " ".join(f"--input {name}=SHAPE" for name in needed) if needed[1:] else "--input SHAPE"
+        )
+        raise GradcliError(
+            f"no input given for `forward({', '.join(needed)})`",
+            f"pass {flags}, such as 4x8 or 4x16:int64:0..100, or `inputs:` in a spec",
+        )
+    inputs = inputs or Inputs()
+    maker = Maker(spec.seed, "inputs", device)
+    batch = Batch(maker.make(inputs.positional), maker.make(inputs.keywords))
+    if spec.target is not None:
+        batch.target = Maker(spec.seed, "target", device).make(spec.target)
+    given = batch.tensors(subject.model).values()
+    if spec.model.startswith("fn:") and not any(tensor.requires_grad for tensor in given):
+        for tensor in given:  # a function has nothing else to differentiate
+            tensor.requires_grad_(nest.is_floating(tensor))
+    return _finished(batch, subject, device)
+
+
+def batches_from(spec: Spec, subject: Subject, device: torch.device) -> Iterator[Batch]:
+    assert spec.batch
+    items = _items(resolve(spec.batch), spec.batch)
+    batches = (_finished(_split(item, subject.model), subject, device) for item in items)
+    return chain([next(batches)], batches)
+
+
+def _items(source: Any, name: str) -> Iterator[Any]:
+    """Batches without end: a function is called again, and a loader starts over."""
+    while True:
+        with users_errors(f"reading a batch from `{name}`"):
+            found = source() if callable(source) else source
+            if isinstance(found, Dataset):
+                found = DataLoader(found, batch_size=DATASET_BATCH)
+            single = isinstance(found, Tensor | numpy.ndarray | Mapping | tuple | list)
+            stream = iter(found if isinstance(found, Iterable) and not single else [found])
+            item = next(stream, None)
+        if item is None:
+            raise GradcliError(
+                f"`{name}` gives no batch", "return (inputs, target), or a DataLoader"
+            )
+        while item is not None:
+            yield item
+            with users_errors(f"reading a batch from `{name}`"):
+                item = next(stream, None)
+
+
+def _split(item: Any, model: nn.Module) -> Batch:
+    """Tell the model's arguments from the target by what `forward` takes."""
+    accepted = {parameter.name: parameter.kind for parameter in signature(model)}
+    any_keyword = inspect.Parameter.VAR_KEYWORD in accepted.values()
+    required = _required(model)
+
+    def arguments(inputs: Any, target: Any = None) -> Batch:
+        if isinstance(inputs, Mapping) and (any_keyword or accepted.keys() >= inputs.keys()):
+            return Batch([], dict(inputs), target)
+        spread = isinstance(inputs, tuple | list) and 1 < len(required) == len(inputs)
+        return Batch(list(inputs) if spread else [inputs], {}, target)
+
+    if isinstance(item, Mapping):
+        key = next((key for key in TARGET_KEYS if key in item), None)
+        rest = {name: value for name, value in item.items() if name != key}
+        if key is None or key in accepted or any_keyword or not accepted.keys() >= rest.keys():
+            return arguments(item, item[key] if key else None)
+        return arguments(rest, item[key])
+    if not isinstance(item, tuple | list):
+        return Batch([item])
+    if len(item) == 2 and (
+        len(required) != 2 or arguments(item[0]).args[1:] or arguments(item[0]).kwargs
+    ):
+        if "targets" not in accepted or isinstance(item[1], Tensor):  # a detector takes both
+            return arguments(*item)
+        return Batch(list(item))
+    if len(item) <= max(len(required), 1):
+        return Batch(list(item))
+    return Batch(list(item[:-1]), {}, item[-1])
+
+
+def _finished(batch: Batch, subject: Subject, device: torch.device) -> Batch:
+    def tensor(value: Any) -> Any:
+        return torch.from_numpy(value) if isinstance(value, numpy.ndarray) else value
+
+    args, kwargs = list(map(tensor, batch.args)), {k: tensor(v) for k, v in batch.kwargs.items()}
+    if subject.complete:
+        args, kwargs = subject.complete(args, kwargs)
+    return Batch(*private.map_tensors(lambda t: t.to(device), (args, kwargs, tensor(batch.target))))

@@ -1,0 +1,78 @@
+"""Load a state dict, wherever a checkpoint keeps it and whatever wrapped the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradcli.errors import GradcliError, listing, shape_text
+from gradcli.load.files import read_tensors
+from gradcli.load.usercode import users_errors
+from gradcli.report.names import unwrapped
+
+
+def load_weights(model: nn.Module, file: str) -> None:
+    wanted = model.state_dict(keep_vars=True)
+    fits = [
+        (path, _renamed(found, wanted)) for path, found in _state_dicts(read_tensors(Path(file)))
+    ]
+    if not fits:
+        raise GradcliError(f"{file} holds no state dict", "save `model.state_dict()`")
+    # Of equally good ones, the trained weights come before their moving average.
+    _, state = max(
+        fits, key=lambda fit: (len(fit[1].keys() & wanted.keys()), "ema" not in fit[0].lower())
+    )
+
+    loaded = {id(wanted[key]) for key in state.keys() & wanted.keys()}  # safetensors omits aliases
+    missing = [
+        k for k in wanted if id(wanted[k]) not in loaded and not k.endswith("num_batches_tracked")
+    ]
+    problems = {
+        "missing": missing,
+        "unexpected": [key for key in state if key not in wanted],
+        "of another shape": [
+            f"{key}: {shape_text(state[key].shape)}, not {shape_text(tensor.shape)}"
+            for key, tensor in wanted.items()
+            if isinstance(state.get(key), Tensor)
+            and not nn.parameter.is_lazy(tensor)
+            and state[key].shape != tensor.shape
+        ],
+    }
+    if details := [
+        f"{len(keys)} {kind}: {listing(keys, most=10)}" for kind, keys in problems.items() if keys
+    ]:
+        help = "build the model with the arguments that it was trained with"
+        raise GradcliError(f"{file} does not fit the model", help, details)
+    with users_errors(f"loading {file}"):
+        model.load_state_dict(state, strict=False)
+
+
+def _state_dicts(
+    data: Any, path: str = "", depth: int = 0
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if isinstance(data, Mapping):
+        if all(isinstance(key, str) for key in data) and any(
+            isinstance(v, Tensor) for v in data.values()
+        ):
+            yield path, data
+        for key, value in data.items() if depth < 3 else ():
+            yield from _state_dicts(value, f"{path}.{key}", depth + 1)
+
+
+def _renamed(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the model's own names, once wrappers and a prefix common to all keys are gone."""
+    own = {unwrapped(key): key for key in wanted}
+    keys = {key: unwrapped(key) for key in state}
+    while (
+        own.keys().isdisjoint(keys.values())
+        and len({k.partition(".")[0] for k in keys.values()}) == 1
+    ):
+        if not all("." in name for name in keys.values()):
+            return dict(state)
+        keys = {key: name.partition(".")[2] for key, name in keys.items()}
+    return {
+        key if key in wanted else own.get(keys[key], key): value for key, value in state.items()
+    }

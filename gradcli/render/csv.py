@@ -1,0 +1,57 @@
+"""A row per gradient and step."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gradcli.errors import shape_text
+from gradcli.render.view import View
+from gradcli.render.words import printable
+from gradcli.report.compare import Comparison
+from gradcli.report.model import ParameterRow, Report, TensorRow
+
+FIGURES = ("norm", "rms", "mean", "std", "min", "max", "zeros", "nans", "infs")
+CHANGES = (
+    "name",
+    "change",
+    "norm_a",
+    "norm_b",
+    "ratio",
+    "cosine",
+    "max_abs_diff",
+    "status_a",
+    "status_b",
+)
+
+
+def report(result: Report, view: View) -> str:
+    def cells(step: int, row: ParameterRow | TensorRow) -> list[Any]:
+        figures = [getattr(row.grad, name, None) for name in FIGURES]
+        kind, occurrence = getattr(row, "kind", "parameter"), getattr(row, "occurrence", None)
+        return [row.name, shape_text(row.shape), row.status, *figures, step, kind, occurrence]
+
+    rows = [
+        cells(s.step, row) for s in result.steps for row in (*view.rows(s.parameters), *s.tensors)
+    ]  # type: ignore[arg-type]
+    return _csv([("name", "shape", "status", *FIGURES, "step", "kind", "occurrence"), *rows])
+
+
+def comparison(result: Comparison, view: View) -> str:
+    rows = view.changes(result.parameters) + result.tensors
+    return _csv([CHANGES, *([getattr(row, name) for name in CHANGES] for row in rows)])
+
+
+def _csv(rows: Iterable[Sequence[Any]]) -> str:
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+    return file.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.startswith(("=", "+", "-", "@", "\t")) + printable(cell)

@@ -1,0 +1,62 @@
+"""The catalogue of findings, for the terminal and for the docs."""
+
+from __future__ import annotations
+
+from gradcli.render.table import STYLES
+from gradcli.render.terminal import Page
+from gradcli.render.view import View
+from gradcli.report.catalogue import Entry, catalogue
+
+
+def overview(view: View) -> str:
+    page = Page(view)
+    for entry in catalogue().values():
+        page.paragraph((entry.code.ljust(21), STYLES[entry.severity]), entry.summary)
+    page.gap()
+    page.line("`gradcli explain CODE` says more, with an example.")
+    return page.text()
+
+
+def explanation(entry: Entry, view: View) -> str:
+    page = Page(view)
+    page.paragraph(
+        (f"{entry.severity}[{entry.code}]: ", STYLES[entry.severity]), entry.summary, "bold", 2
+    )
+    page.gap()
+    page.paragraph("", entry.explanation)
+    if entry.help:
+        page.gap()
+        page.paragraph(("help: ", "bold green"), entry.help)
+    for title, code in (
+        (("Broken:", entry.broken), ("Fixed:", entry.fixed)) if entry.example else ()
+    ):
+        page.gap()
+        page.line((title, "bold"))
+        for line in code.splitlines():
+            page.line("    ", line)
+    if entry.command:
+        page.gap()
+        page.line("Try it: ", entry.command)
+    return page.text()
+
+
+def findings_page() -> str:
+    """docs/findings.md."""
+    entries = catalogue().values()
+    blocks = [
+        "# Findings",
+        "<!-- Written by scripts/findings-page from gradcli/report/catalogue.yaml. -->",
+        "`gradcli explain CODE` prints the same entries. In each example, the `-` lines are the bug and\n"
+        "the `+` lines its fix; `import torch` and `from torch import nn` are assumed.",
+        "| code | severity | meaning |\n| --- | --- | --- |\n"
+        + "\n".join(f"| [`{e.code}`](#{e.code}) | {e.severity} | {e.summary} |" for e in entries),
+    ]
+    for entry in entries:
+        blocks += [f"## {entry.code}", entry.explanation]
+        blocks += [f"Fix: {entry.help}."] if entry.help else []
+        blocks += (
+            [f"```diff\n{entry.example}```", f"Found by `{entry.command}`."]
+            if entry.example
+            else []
+        )
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,41 @@
+"""Workflow commands, which GitHub Actions shows on the lines of a pull request."""
+
+from __future__ import annotations
+
+from gradcli.render import words
+from gradcli.render.repository import repository_path
+from gradcli.render.view import View
+from gradcli.report.model import Report
+
+LEVELS = {"error": "error", "warning": "warning", "info": "notice"}
+
+
+def report(result: Report, view: View) -> str:
+    lines = []
+    for found in result.findings:
+        properties = {}
+        if place := found.location:
+            properties = {
+                "file": repository_path(result, place).as_posix(),
+                "line": str(place.line),
+            }
+        properties["title"] = f"gradcli {found.code}"
+        text = "\n".join([words.headline(found), *words.details(found)])
+        lines.append(_command(LEVELS[found.severity], properties, text))
+    for note in result.skipped:
+        lines.append(
+            _command("notice" if result.complete else "error", {"title": "gradcli skipped"}, note)
+        )
+    return "".join(f"{line}\n" for line in [*lines, words.verdict(result, view)])
+
+
+def _command(level: str, properties: dict[str, str], message: str) -> str:
+    pairs = (
+        f"{key}={_data(value).replace(':', '%3A').replace(',', '%2C')}"
+        for key, value in properties.items()
+    )
+    return f"::{level} {','.join(pairs)}::{_data(message)}"
+
+
+def _data(text: str) -> str:
+    return words.printable(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))

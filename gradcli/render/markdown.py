@@ -1,0 +1,79 @@
+"""For an issue, a pull request comment or a job summary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gradcli.errors import shape_text
+from gradcli.render import words
+from gradcli.render.view import View
+from gradcli.report.compare import Comparison
+from gradcli.report.model import Finding, Report
+
+
+def report(result: Report, view: View) -> str:
+    blocks = [f"**{_prose(words.verdict(result, view))}**"]
+    blocks.append(_bullets(f"{key}: {text}" for key, text in words.header(result).items()))
+    blocks += map(_finding, result.findings)
+    if result.steps and not view.brief:
+        step = result.steps[-1]
+        blocks.append(_table(words.COLUMNS, map(words.cells, view.rows(step.parameters))))
+        rows = [
+            [
+                r.name,
+                str(r.occurrence),
+                str(r.location or r.kind),
+                shape_text(r.shape),
+                words.number(r.norm),
+                r.reason or r.status,
+            ]
+            for r in step.tensors
+        ]
+        blocks.append(_table(("tensor", "occurrence", "place", "shape", "norm", "status"), rows))
+    blocks.append(_bullets(f"skipped: {note}" for note in result.skipped))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def comparison(result: Comparison, view: View) -> str:
+    blocks = [
+        _bullets([*result.differences, f"a: {result.a}", f"b: {result.b}"]),
+        f"**{_prose(result.verdict)}**",
+    ]
+    for rows in (view.changes(result.parameters), result.tensors):
+        blocks.append(_table(words.CHANGE_COLUMNS, map(words.change_cells, rows)))
+    for title, findings in (("New", result.new_findings), ("Resolved", result.resolved_findings)):
+        blocks += [f"## {title} findings", *map(_finding, findings)] if findings else []
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    text = words.printable(text).replace("\n", " ").replace("&", "&amp;").replace("<", "&lt;")
+    return re.sub(r"([\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
+
+
+def _prose(text: str) -> str:
+    """Backticks mark code in messages. Anything unusual inside them is escaped as text."""
+    parts = re.split(r"(`[\w .()=*,:/-]+`)", text)
+    return "".join(part if index % 2 else _escaped(part) for index, part in enumerate(parts))
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {_prose(line)}" for line in lines)
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = [[_escaped(cell) for cell in row] for row in rows]
+    lines = [titles, ["---"] * len(titles), *body] if body else []
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _finding(found: Finding) -> str:
+    blocks = [f"### {_escaped(f'{found.severity}[{found.code}]')}: {_prose(words.headline(found))}"]
+    if place := found.location:
+        blocks.append(_escaped(str(place)))
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", place.source)))
+        blocks += [f"{fence}python\n{words.printable(place.source.strip())}\n{fence}"] * bool(
+            place.source
+        )
+    return "\n\n".join(filter(None, [*blocks, _bullets(words.details(found))]))

@@ -1,0 +1,209 @@
+"""Reports and comparisons for the terminal."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gradcli.errors import shape_text
+from gradcli.render import words
+from gradcli.render.terminal import Cell, Page, level, log_span, sparkline
+from gradcli.render.view import View
+from gradcli.report.compare import Comparison
+from gradcli.report.model import Finding, Location, Report, TensorRow
+
+BAR_WIDTH = 8
+TREND_WIDTH = 8
+STYLES = {
+    "error": "bold red",
+    "warning": "bold yellow",
+    "info": "bold cyan",
+    "ok": "green",
+    "none": "bold red",
+    "non-finite": "bold red",
+    "zero": "yellow",
+    "frozen": "dim",
+    "same": "dim",
+    "lost": "bold red",
+    "gained": "green",
+}
+
+
+def report(result: Report, view: View) -> str:
+    page = Page(view)
+    if not view.brief:
+        header = words.header(result)
+        for key, text in header.items():
+            page.paragraph((key.ljust(max(map(len, header)) + 2), "dim"), text)
+        if result.steps:
+            _parameters(page, result)
+            _watched(page, result)
+            _values(page, result)
+    for found in result.findings:
+        page.gap()
+        add_finding(page, found)
+    page.gap()
+    for note in result.skipped:
+        page.paragraph(("skipped: ", "dim"), note)
+    for part in result.source.get("parts", ()):
+        failing = any(found.spec == part["name"] for found in result.failures(view.fail_on))
+        word = "broken" if "error" in part else "failed" if failing else "passed"
+        page.line((word, STYLES["ok" if word == "passed" else "error"]), "  ", part["name"])
+    clean = words.passed(result, view) and not result.failures()
+    page.paragraph("", words.verdict(result, view), "bold green" if clean else "bold red", indent=2)
+    return page.text()
+
+
+def add_finding(page: Page, found: Finding) -> None:
+    label = f"{found.severity}[{found.code}]: ", STYLES[found.severity]
+    page.paragraph(label, words.headline(found), "bold", indent=2)
+    for place in filter(None, [found.location, *found.related]):
+        _excerpt(page, place)
+    for index, line in enumerate(words.subject_lines(found)):
+        page.paragraph(("  affects: " if index == 0 else " " * 11, "bold"), line)
+    for note in found.notes:
+        page.paragraph(("  note: ", "bold"), note)
+    if found.help:
+        page.paragraph(("  help: ", "bold green"), found.help)
+
+
+def _excerpt(page: Page, place: Location) -> None:
+    page.line(("  --> ", "blue"), str(place), (f" ({place.label})" if place.label else "", "dim"))
+    if place.source:
+        page.line((f"{place.line:>5} | ", "blue"), "    ", place.source.strip())
+
+
+def _parameters(page: Page, result: Report) -> None:
+    view = page.view
+    rows = view.rows(result.steps[-1].parameters)
+    if not rows:
+        if view.globs:
+            page.gap()
+            page.line("no parameter matches the filter")
+        return
+    history = [
+        {row.name: row.norm for row in view.grouped(step.parameters)} for step in result.steps
+    ]
+    span = log_span((row.grad.rms for row in rows if row.grad), least=3)
+    body = []
+    for row in rows:
+        *figures, status = words.cells(row)
+        rms = row.grad.rms if row.grad else None
+        if len(history) > 1:
+            picture = sparkline([norms.get(row.name) for norms in history], TREND_WIDTH)
+        else:
+            picture = "▇" * (1 + level(rms, span, BAR_WIDTH)) if rms and math.isfinite(rms) else ""
+        body.append([*figures, (status, STYLES[status]), (picture, "cyan")])
+    titles = [*words.COLUMNS, "trend" if len(history) > 1 else "log rms"]
+    if view.depth:
+        titles[:2] = "module", "elements"
+    page.gap()
+    page.table(titles, body, right=(2, 3, 4))
+    for row in rows:
+        if row.aliases:
+            page.paragraph(("tied: ", "dim"), " = ".join([row.name, *row.aliases]))
+    if any(row.shard for row in rows):
+        page.line("sharded gradients are shown only as far as their ranks reported them")
+
+
+def _watched(page: Page, result: Report) -> None:
+    groups = words.watched_groups(result.steps[-1].tensors)
+    if not groups:
+        return
+    body: list[list[Cell]] = []
+    for group in groups:
+        last = group[-1]
+        status = last.status if len({row.status for row in group}) == 1 else "mixed"
+        place = (
+            f"{last.location.file.rpartition('/')[2]}:{last.location.line}"
+            if last.location
+            else last.kind
+        )
+        body.append(
+            [
+                last.name + (f" (x{len(group)})" if len(group) > 1 else ""),
+                place,
+                shape_text(last.shape),
+                "yes" if last.is_leaf else "no",
+                words.number(last.norm),
+                words.number(last.grad.rms if last.grad else None),
+                (status, STYLES.get(status, "yellow")),
+            ]
+        )
+    page.gap()
+    page.table(["tensor", "place", "shape", "leaf", "norm", "rms", "status"], body, right=(4, 5))
+    for group in groups:
+        if lines := _about_tensor(result, group):
+            page.gap()
+            page.line((group[0].name, "bold"))
+            for line in lines:
+                page.paragraph("  ", line)
+
+
+def _about_tensor(result: Report, group: list[TensorRow]) -> list[str]:
+    def series(title: str, norms: list[float | None]) -> str:
+        return (
+            f"{title} {sparkline(norms, 32)} {words.number(norms[0])} to {words.number(norms[-1])}"
+        )
+
+    last = group[-1]
+    lines = [series("by occurrence", [row.norm for row in group])] if len(group) > 1 else []
+    if last.kind == "module" and last.grad:  # `--activations` would repeat these for every layer
+        return lines
+    if len(result.steps) > 1:
+        key = last.name, last.kind, last.occurrence
+        found = [
+            {(r.name, r.kind, r.occurrence): r.norm for r in step.tensors} for step in result.steps
+        ]
+        lines.append(series("by step", [norms.get(key) for norms in found]))
+    return lines + words.remarks(group)
+
+
+def _values(page: Page, result: Report) -> None:
+    step = result.steps[-1]
+    named = [(row.name, row.grad) for row in page.view.rows(step.parameters)]
+    named += [
+        (row.name + f"@{row.occurrence}" * bool(row.occurrence), row.grad) for row in step.tensors
+    ]
+    shown = [(name, grad.values) for name, grad in named if grad and grad.values is not None]
+    if shown:
+        page.gap()
+    for name, values in shown:
+        page.paragraph((f"{name}: ", "bold"), _nested(values), indent=2)
+
+
+def _nested(values: Any) -> str:
+    return (
+        f"[{', '.join(map(_nested, values))}]"
+        if isinstance(values, list)
+        else f"{float(values):.6g}"
+    )
+
+
+def comparison(result: Comparison, view: View) -> str:
+    page = Page(view)
+    for difference in result.differences:
+        page.paragraph(("note: ", STYLES["warning"]), difference)
+    page.line(("a  ", "dim"), result.a)
+    page.line(("b  ", "dim"), result.b)
+    for title, rows in (("parameter", view.changes(result.parameters)), ("tensor", result.tensors)):
+        columns = range(7) if result.with_tensors and title == "parameter" else (0, 1, 2, 3, 6)
+        body: list[list[Cell]] = []
+        for row in rows:
+            *figures, change = words.change_cells(row)
+            body.append([*(figures[i] for i in columns[:-1]), (change, STYLES.get(row.change, ""))])
+        if body:
+            page.gap()
+            titles = [title, *(words.CHANGE_COLUMNS[i] for i in columns[1:])]
+            page.table(titles, body, right=range(1, len(columns) - 1))
+    for title, findings in (
+        ("new in b", result.new_findings),
+        ("resolved in b", result.resolved_findings),
+    ):
+        for found in findings:
+            page.gap()
+            page.line((f"{title}:", "bold"))
+            add_finding(page, found)
+    page.gap()
+    page.paragraph("", result.verdict, "bold", indent=2)
+    return page.text()

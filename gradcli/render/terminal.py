@@ -1,0 +1,115 @@
+"""Rich building blocks. Text goes in as `Text`, so nothing in it is ever read as markup."""
+
+from __future__ import annotations
+
+import io
+import math
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from gradcli.render.view import View
+from gradcli.render.words import printable
+
+PROSE_WIDTH = 100
+LEVELS = "▁▂▃▄▅▆▇█"
+ASCII = str.maketrans(LEVELS + "─·", "_.-=+*%#-.")
+
+Cell = str | tuple[str, str]
+"""Text, or text and its style."""
+
+
+class Page:
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.lines: list[Text] = []
+
+    def line(self, *cells: Cell) -> None:
+        parts = [(cell, "") if isinstance(cell, str) else cell for cell in cells]
+        self.lines.append(Text.assemble(*((printable(text), style) for text, style in parts)))
+        self.lines[-1].rstrip()
+
+    def gap(self) -> None:
+        if self.lines and self.lines[-1].plain:
+            self.line()
+
+    def paragraph(self, label: Cell, text: str, style: str = "", indent: int | None = None) -> None:
+        """Wrapped under its label. Piped text stays on one line, for `grep`."""
+        hang = len(label if isinstance(label, str) else label[0])
+        width = min(self.view.width, PROSE_WIDTH) if self.view.width else 1 << 20
+        wrapper = textwrap.TextWrapper(width, " " * hang, " " * (indent or hang))
+        wrapper.break_long_words = wrapper.break_on_hyphens = False
+        first, *rest = [line for part in text.split("\n") for line in wrapper.wrap(part)] or [""]
+        self.line(label, (first[hang:], style))
+        for line in rest:
+            self.line((line, style))
+
+    def table(
+        self, titles: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collection[int]
+    ) -> None:
+        """A name too long for its column gets a line of its own, and is never cut."""
+        body = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
+        head = [(title, "bold") for title in titles]
+        widths = [
+            max(cell_len(printable(text)) for text, _ in column) for column in zip(head, *body)
+        ]
+        room = self.view.width or 1 << 20
+        space = 2 if sum(widths) + 2 * (len(widths) - 1) <= room else 1
+        rest = sum(widths[1:]) + space * (len(widths) - 1)
+        widths[0] = max(min(widths[0], room - rest), len(titles[0]))
+        for row in (head, *body):
+            if cell_len(printable(row[0][0])) > widths[0]:
+                self.line(row[0])
+                row = [("", ""), *row[1:]]
+            cells: list[Cell] = []
+            for index, ((text, style), width) in enumerate(zip(row, widths)):
+                padding = " " * (width - cell_len(printable(text)))
+                cells += [padding, (text, style)] if index in right else [(text, style), padding]
+                cells.append(" " * space)
+            self.line(*cells)
+            if row is head:
+                self.line(("─" * min(widths[0] + rest, room), "dim"))
+
+    def text(self) -> str:
+        if self.view.color:
+            file = io.StringIO()
+            console = Console(
+                file=file, force_terminal=True, color_system="standard", no_color=False
+            )
+            console.print(Text("\n").join(self.lines), soft_wrap=True)
+            result = file.getvalue()
+        else:
+            result = "".join(f"{line.plain}\n" for line in self.lines)
+        return result.translate(ASCII) if self.view.ascii else result
+
+
+def log_span(values: Iterable[float | None], least: float) -> tuple[float, float]:
+    """The powers of ten that the values span, at least `least` apart."""
+    logs = [math.log10(value) for value in values if value and math.isfinite(value)] or [0.0]
+    return min(min(logs), max(logs) - least), max(logs)
+
+
+def level(value: float, span: tuple[float, float], levels: int) -> int:
+    return round((math.log10(value) - span[0]) / (span[1] - span[0]) * (levels - 1))
+
+
+def sparkline(values: Sequence[float | None], width: int) -> str:
+    """On a log scale; `·` is no gradient, `0` is zero, `!` is NaN or Inf."""
+    if len(values) > width:
+        edges = [round(index * len(values) / width) for index in range(width + 1)]
+        values = [max(values[start:end], key=_prominence) for start, end in zip(edges, edges[1:])]
+    span = log_span(values, least=0.5)
+
+    def mark(value: float | None) -> str:
+        if not value:
+            return "·" if value is None else "0"
+        return LEVELS[level(value, span, len(LEVELS))] if math.isfinite(value) else "!"
+
+    return "".join(map(mark, values))
+
+
+def _prominence(value: float | None) -> float:
+    return -1.0 if value is None else value if math.isfinite(value) else math.inf

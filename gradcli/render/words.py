@@ -1,0 +1,157 @@
+"""Wording that several formats share."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+
+from gradcli.errors import count, shape_text
+from gradcli.render.view import View, zero_share
+from gradcli.report.compare import Change
+from gradcli.report.model import SEVERITIES, Finding, ParameterRow, Report, TensorRow
+
+HEADER = ("script", "model", "input", "target", "loss", "optimizer", "device")
+COLUMNS = ("parameter", "shape", "norm", "rms", "zeros", "status")
+CHANGE_COLUMNS = ("name", "norm a", "norm b", "ratio", "cosine", "max diff", "change")
+MOST_MODULES = 6
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Show control characters, which would otherwise drive a terminal or break XML."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2e}" if value and math.isfinite(value) else f"{value:g}"
+
+
+def header(report: Report) -> dict[str, str]:
+    source = report.source
+    lines = {key: str(source[key]) for key in HEADER if source.get(key)}
+    if "device" in lines and "seed" in source:
+        lines["device"] += f", seed {source['seed']}, {source.get('mode')} mode"
+        spec = source.get("spec")
+        if isinstance(spec, dict) and spec.get("autocast"):
+            lines["device"] += f", autocast to {spec['autocast']}"
+        if isinstance(spec, dict) and spec.get("passes", 1) != 1:
+            lines["passes"] = f"{spec['passes']}; their gradients accumulate"
+    if report.steps and "parts" not in source:
+        first, last = report.steps[0], report.steps[-1]
+        ends = [first, last] if first is not last else [last]
+        figures = {"loss": [s.loss for s in ends], "gradient norm": [s.grad_norm for s in ends]}
+        parts = [
+            f"{name} {' to '.join(f'{value:.4g}' for value in values if value is not None)}"
+            for name, values in figures.items()
+            if None not in values
+        ]
+        if first is not last:
+            parts.insert(0, f"steps {first.step} to {last.step}")
+        if parts:
+            lines["result"] = ", ".join(parts)
+    return lines
+
+
+def cells(row: ParameterRow) -> list[str]:
+    share = zero_share(row)
+    zeros = "-" if share is None else f"{share:.0%}"
+    zeros = {"0%": "<1%", "100%": ">99%"}.get(zeros, zeros) if share and share < 1 else zeros
+    rms = row.grad.rms if row.grad else None
+    return [row.name, shape_text(row.shape), number(row.norm), number(rms), zeros, row.status]
+
+
+def change_cells(row: Change) -> list[str]:
+    change = row.change
+    if row.shape_a is not None and row.shape_b is not None and row.shape_a != row.shape_b:
+        change = f"reshaped {shape_text(row.shape_a)} to {shape_text(row.shape_b)}"
+    elif change == "changed" and (row.status_a != "ok" or row.status_b != "ok"):
+        change = f"{'still' if row.status_a == row.status_b else 'now'} {row.status_b}"
+    ratio = "-" if row.ratio is None else f"{row.ratio:.3g}"
+    cosine = "-" if row.cosine is None else f"{row.cosine:.4f}"
+    return [
+        row.name,
+        number(row.norm_a),
+        number(row.norm_b),
+        ratio,
+        cosine,
+        number(row.max_abs_diff),
+        change,
+    ]
+
+
+def watched_groups(rows: list[TensorRow]) -> list[list[TensorRow]]:
+    """The occurrences of each name at each line."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.name, row.kind, row.location].append(row)
+    return list(groups.values())
+
+
+def remarks(group: list[TensorRow]) -> list[str]:
+    said = (
+        text for row in group for text in (row.reason and f"no gradient: {row.reason}", *row.notes)
+    )
+    return list(dict.fromkeys(filter(None, said)))[:4]
+
+
+def headline(found: Finding) -> str:
+    ranks = (
+        f"rank{'s' * (len(found.ranks) > 1)} {', '.join(map(str, found.ranks))}"
+        if found.ranks
+        else ""
+    )
+    context = ", ".join(
+        filter(None, [found.spec, f"step {found.step}" if found.step else "", ranks])
+    )
+    return found.message + (f" ({context})" if context else "")
+
+
+def subject_lines(found: Finding) -> list[str]:
+    """The affected parameters, a module per line."""
+    modules = defaultdict(list)
+    for subject in found.subjects if len(found.subjects) > 1 else ():
+        module, _, name = subject.rpartition(".")
+        modules[module].append(name)
+    lines = [f"{module}: " * bool(module) + ", ".join(names) for module, names in modules.items()]
+    if len(lines) > MOST_MODULES:
+        lines[MOST_MODULES - 1 :] = [f"and {len(lines) - MOST_MODULES + 1} more modules"]
+    return lines
+
+
+def details(found: Finding) -> list[str]:
+    """All but the headline and location, as plain lines."""
+    lines = [f"{place.label}: {place}" for place in found.related] + subject_lines(found)
+    return (
+        lines
+        + [f"note: {note}" for note in found.notes]
+        + [f"help: {found.help}"] * bool(found.help)
+    )
+
+
+def passed(report: Report, view: View) -> bool:
+    return report.complete and not report.backward_raised and not report.failures(view.fail_on)
+
+
+def verdict(report: Report, view: View) -> str:
+    severities = Counter(found.severity for found in report.findings)
+    nouns = {"error": "error", "warning": "warning", "info": "note"}
+    findings = ", ".join(count(severities[s], nouns[s]) for s in SEVERITIES if severities[s])
+    step = report.steps[-1] if report.steps else None
+    statuses = Counter(row.status for row in step.parameters) if step else Counter()
+    summary = count(statuses.total(), "parameter")
+    if step and not statuses:
+        summary = count(len(step.tensors), "tensor")
+    elif len(statuses) == 1:
+        summary += f", all {next(iter(statuses))}"
+    elif statuses:
+        summary += ": " + ", ".join(f"{n} {status}" for status, n in statuses.most_common())
+    text = f"{findings or 'no findings'}; {summary}"
+    if not report.complete:
+        return f"incomplete: {text}"
+    if view.fail_on == "never" and not report.backward_raised:
+        return text
+    return f"{'passed' if passed(report, view) else 'failed'}: {text}"
