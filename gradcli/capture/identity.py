@@ -15,6 +15,7 @@ class IdentityMap(Generic[K, V]):
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
         self._sweep_at = 1024
+        _maps.add(self)
 
     def get(self, key: K) -> V | None:
         entry = self._entries.get(id(key))
@@ -29,3 +30,12 @@ class IdentityMap(Generic[K, V]):
         self._entries = {k: entry for k, entry in self._entries.items() if entry[0]() is not None}
         self._sweep_at = 1024 + 2 * len(self._entries)
         return [(key, value) for ref, value in self._entries.values() if (key := ref()) is not None]
+
+
+_maps: weakref.WeakSet[IdentityMap[Any, Any]] = weakref.WeakSet()
+
+
+def forget(key: object) -> None:
+    """Drop every weak reference that these maps hold to `key`."""
+    for each in _maps:
+        each._entries.pop(id(key), None)

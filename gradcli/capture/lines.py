@@ -90,7 +90,7 @@ class _Bindings:
                 if (
                     not seen
                     or seen[0]() is not tensor
-                    or (seen[1] != version and not tensor.is_leaf)
+                    or (seen[1] != version and private.node_of(tensor))
                 ):
                     self.tensors[path] = weakref.ref(tensor), version
                     found.append((path, tensor))

@@ -40,12 +40,14 @@ RANDOM = _names(
     "multinomial normal normal_ uniform_ random_ exponential_ poisson gumbel_softmax"
 )
 
+GRAD_USES = ("grad", "grad=")
+
 METADATA = _names(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr is_contiguous "
     "is_floating_point is_complex untyped_storage register_hook retain_grad get_device __len__ "
     "__repr__ __format__ __hash__ __reduce_ex__ __setstate__ __array_wrap__ backward shape dtype "
     "device ndim layout grad_fn is_leaf is_cuda is_cpu is_sparse is_nested is_meta requires_grad "
-    "_base _version grad= _has_compatible_shallow_copy_type _parse_to"
+    "_base _version _has_compatible_shallow_copy_type _parse_to"
 )
 """Carry no data onward."""
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcli.capture import sites
-from gradcli.capture.identity import IdentityMap
+from gradcli.capture.identity import IdentityMap, forget
 from gradcli.capture.patching import patched
 from gradcli.facts import Frame, Stack
 
@@ -24,7 +24,7 @@ SETTERS = ("__setattr__", "add_module", "register_parameter", "register_buffer")
 class Origins:
     def __init__(self) -> None:
         self._modules: IdentityMap[nn.Module, dict[str, Stack]] = IdentityMap()
-        self.changes = 0  # goes up whenever a module or a parameter comes or goes
+        self.changes = 0  # goes up whenever parameters may have come or gone
 
     def modules(self) -> list[nn.Module]:
         return [module for module, _ in self._modules.items()]
@@ -33,7 +33,6 @@ class Origins:
         attributes = self._modules.get(module)
         if attributes is None:
             attributes = self._modules[module] = {}
-            self.changes += 1
         return attributes
 
     def assigned(self, module: nn.Module, name: str) -> Stack:
@@ -45,6 +44,7 @@ class Origins:
         with ExitStack() as stack:
             for name in (*SETTERS, "__init__", "__setstate__"):  # copies skip `__init__`
                 stack.enter_context(patched(nn.Module, name, self._wrap(getattr(nn.Module, name))))
+            stack.enter_context(patched(torch.utils, "swap_tensors", _swap_tensors))
             yield
 
     def _wrap(self, method: Callable[..., None]) -> Callable[..., None]:
@@ -57,11 +57,22 @@ class Origins:
                 return
             if not sets:
                 self.add(module)
+                self.changes += method.__name__ == "__setstate__"
             elif len(args) > 1 and not isinstance(args[1], int | float | str | None):
                 self.add(module)[args[0]] = sites.here()
                 self.changes += isinstance(args[1], nn.Module | nn.Parameter)
 
         return wrapper
+
+
+_swap = torch.utils.swap_tensors
+
+
+def _swap_tensors(t1: Tensor, t2: Tensor) -> None:
+    """torch refuses to swap a tensor that has a weak reference, as gradcli's would be."""
+    forget(t1)
+    forget(t2)
+    _swap(t1, t2)
 
 
 def _in_source(kind: type[nn.Module | Tensor], name: str) -> Stack:

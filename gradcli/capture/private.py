@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch.utils._pytree import tree_map_only
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 MODULE_CALL = nn.Module._call_impl.__code__
 """The code of the frame that calls a module; it has `self`, `args` and `kwargs`."""
+
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -58,6 +61,14 @@ def place_mode(mode: TorchFunctionMode, present: bool) -> None:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def node_of(tensor: Tensor) -> Any:
+    """`grad_fn`, which raises for a view that was made under `no_grad` and then written to."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
 
 
 def base(tensor: Tensor) -> Tensor | None:
@@ -130,10 +141,27 @@ def gathered_twins(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
                     yield entry.sharded_param, entry._unsharded_param
 
 
-def finite_scale(scaler: Any) -> float:
+def loss_scale(scaler: Any) -> float:
     return float(scaler._scale) if scaler._scale is not None else 1.0
 
 
 def edge_metadata(edge: torch.autograd.graph.GradientEdge) -> Any:
     """The `dtype` and `device` of the gradient that an edge carries."""
     return edge.node._input_metadata[edge.output_nr]
+
+
+def waits_for_every_gradient(model: nn.Module) -> bool:
+    """DistributedDataParallel, as it is set up by default, fails in the pass after one is missing."""
+    model = getattr(model, "_orig_mod", model)
+    return isinstance(model, nn.parallel.DistributedDataParallel) and not (
+        model.find_unused_parameters or model.static_graph or not model.require_backward_grad_sync
+    )
+
+
+def inside_optimizer_step(frame: FrameType | None) -> bool:
+    """From a step hook's frame: whether another optimizer's `step` is further up the stack."""
+    steps = 0
+    while frame is not None:
+        steps += frame.f_code is _OPTIMIZER_STEP
+        frame = frame.f_back
+    return steps > 1

@@ -111,9 +111,9 @@ class Probes:
 
     def follow(self, value: Value, tensor: Tensor) -> None:
         """Hook the autograd nodes that `value`'s op has added."""
-        if private.in_transform() or tensor.grad_fn is None:
+        if private.in_transform() or private.node_of(tensor) is None:
             return
-        fresh, pending = [], [tensor.grad_fn]
+        fresh, pending = [], [private.node_of(tensor)]
         while pending:
             node: Any = pending.pop()
             if node is not None and not hasattr(node, "variable") and Node not in node.metadata:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from types import FrameType
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 import numpy
 import torch
 
+from gradcli.capture.boundary import outermost
 from gradcli.facts import Frame, Stack
-
-T = TypeVar("T")
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -30,11 +29,6 @@ def owner(file: str) -> Literal["hidden", "library", "user"]:
     if "site-packages" in file or "dist-packages" in file:
         return "library"
     return "hidden" if file.startswith(_STANDARD_LIBRARY) else "user"
-
-
-def outermost(function: Callable[..., T], *args: Any) -> T:
-    """Call `function`. Stacks end here, so whoever called gradcli is never blamed."""
-    return function(*args)
 
 
 _BOUNDARY = outermost.__code__

@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from gradcli.capture import private
+from gradcli.capture import inventory, private
 
 
 def seed_everything(seed: int) -> None:
@@ -78,3 +78,18 @@ class ModelState:
                 buffer.data.copy_(contents)
             else:
                 buffer.data = contents.clone()
+
+
+@contextmanager
+def left_as_found(model: nn.Module) -> Iterator[None]:
+    state = ModelState(model)
+    tensors = [*model.parameters(), *(entry.tensor for entry in inventory.strays(model))]
+    grads = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
+    for tensor, _ in grads:
+        tensor.grad = None  # or backward would add to the caller's tensor
+    try:
+        yield
+    finally:
+        state.restore()
+        for tensor, grad in grads:
+            tensor.grad = grad

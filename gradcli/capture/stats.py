@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,6 +32,31 @@ def measure(grads: Sequence[Tensor], values: bool = False, scale: float = 1.0) -
                 stats.values = (as_array(grad) / scale).tolist()
             result.append(stats if scale == 1 else _unscaled(stats, scale))
         return result
+
+
+def all_finite(grads: Sequence[Tensor]) -> bool:
+    """The cheapest test that misses nothing. A sum that merely overflows also fails it."""
+    sums: dict[torch.device, list[Tensor]] = {}
+    for grad in map(private.local_part, grads):
+        total = grad.sum() if grad.element_size() > 2 else grad.sum(dtype=torch.float32)
+        sums.setdefault(total.device, []).append(total)
+    return all(cmath.isfinite(torch.stack(totals).sum().item()) for totals in sums.values())
+
+
+def fingerprint(tensor: Tensor | None) -> int | None:
+    """Changes when any bit does. None for no tensor, and for one of zeros."""
+    if tensor is None:
+        return None
+    data = private.local_part(tensor).detach()
+    data = data if data.layout is torch.strided else data.to_sparse_coo().coalesce().values()
+    if private.has_no_data(data) or not data.any():
+        return None
+    bits = data.resolve_conj().contiguous().view(-1)
+    if bits.numel() <= CPU_CHUNK:  # in so few, opposite changes could cancel in a sum
+        return hash(bits.view(torch.uint8).cpu().numpy().tobytes())
+    return int(
+        bits.view(torch.int32 if bits.element_size() > 2 else torch.int16).sum(dtype=torch.int32)
+    )
 
 
 def as_array(grad: Tensor) -> Any:

@@ -32,8 +32,9 @@ class Tracer(TorchFunctionMode):
         self.switched_off: Stack = ()  # where gradients were last switched off
         self.in_function: str | None = None  # the `autograd.Function` whose forward is running
         self.faults: list[str] = []
-        self.on_value: Callable[[Value, Tensor], None] | None = None
-        self.on_grad_read: Callable[[Tensor, Tensor | None], None] | None = None
+        self.muted = False
+        self.on_value: list[Callable[[Value, Tensor], None]] = []
+        self.on_grad_use: list[Callable[[Tensor, bool], None]] = []  # True for a read
         self._names: dict[Any, str] = {}
         self.begin(probed=False)
 
@@ -41,6 +42,7 @@ class Tracer(TorchFunctionMode):
         """Start a new pass. A probed one also looks at every value and gradient."""
         self.start = self.time + 1
         self.values: list[Value] = []
+        self.reads_older_graph = False
         self.escapes: list[Value] = []
         self.probes = Probes(self.value_of) if probed else None
 
@@ -62,6 +64,8 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if torch.compiler.is_compiling() or self.muted:
+            return func(*args, **(kwargs or {}))
         name = self._names.get(func)
         if name is None:
             name = self._names[func] = ops.name_of(func)
@@ -76,7 +80,7 @@ class Tracer(TorchFunctionMode):
                 self.switched_off = sites.here()
             with private.unobserved():
                 operands = _tensors_in([*args, *kwargs.values()] if kwargs else args)
-                sources = [] if name == "grad" else [self.value_of(t) for t in operands]
+                sources = [] if name in ops.GRAD_USES else [self.value_of(t) for t in operands]
                 before = self.probes.before(name, args, operands) if self.probes else None
         except Exception as error:
             self.fault(error)
@@ -103,8 +107,10 @@ class Tracer(TorchFunctionMode):
             return self._escape(name, sources)
         if name in ("requires_grad_", "requires_grad="):
             return self._toggle(operands[0], sources[0])
-        if name == "grad":
-            return self.on_grad_read(operands[0], result) if self.on_grad_read else None
+        if name in ops.GRAD_USES:
+            for listener in self.on_grad_use:
+                listener(operands[0], name == "grad")
+            return None
 
         written: list[Tensor] = []
         if operands and (ops.writes_first_argument(name) or kwargs.get("inplace") is True):
@@ -150,8 +156,8 @@ class Tracer(TorchFunctionMode):
         elif (memory := value.memory) and (last := memory.contents) and last.time > value.time:
             value = self._absorb(tensor, value, last)
         elif not value.live and tensor.requires_grad:  # the output of an unseen `Function.apply`
-            value.live, value.leaf = True, tensor.is_leaf
-            value.sources += self._adopt(tensor.grad_fn)
+            value.live, value.leaf = True, _is_leaf(tensor)
+            value.sources += self._adopt(private.node_of(tensor))
         if self.probes:
             self.probes.read(value, tensor, self.start)
         return value
@@ -159,7 +165,7 @@ class Tracer(TorchFunctionMode):
     def produce(self, op: str, stack: Stack, tensor: Tensor, sources: Sequence[Value]) -> Value:
         """Record that `op` made `tensor` from `sources`."""
         value = self._new(op, stack, sources, tensor.requires_grad, _shape(tensor))
-        if not value.live or tensor.grad_fn is None:
+        if not value.live or private.node_of(tensor) is None:
             value.parameter = isinstance(tensor, nn.Parameter)
             value.leaf = value.parameter or (value.live and private.base(tensor) is None)
             self._classify(value, tensor)
@@ -182,8 +188,10 @@ class Tracer(TorchFunctionMode):
         value = Value(self.time, op, stack, tuple(sources), live, shape)
         value.random = op in ops.RANDOM
         for source in sources:
-            if source.random and source.time >= self.start:
-                value.random = True
+            if source.time >= self.start:
+                value.random |= source.random
+            elif source.live and not source.leaf:
+                self.reads_older_graph = True
         self.values.append(value)
         return value
 
@@ -191,16 +199,16 @@ class Tracer(TorchFunctionMode):
         self.known[tensor] = value
         if self.probes:
             self.probes.made(value, tensor)
-        if self.on_value:
-            self.on_value(value, tensor)
+        for listener in self.on_value:
+            listener(value, tensor)
 
     def _first_sight(self, tensor: Tensor) -> Value:
         stack = sites.here()
         value = self._new(
-            "", stack, self._adopt(tensor.grad_fn), tensor.requires_grad, _shape(tensor)
+            "", stack, self._adopt(private.node_of(tensor)), tensor.requires_grad, _shape(tensor)
         )
         value.parameter = isinstance(tensor, nn.Parameter)
-        value.leaf = value.parameter or (value.live and tensor.is_leaf)
+        value.leaf = value.parameter or (value.live and _is_leaf(tensor))
         value.foreign = not value.parameter
         self.known[tensor] = value
         return value
@@ -261,7 +269,7 @@ class Tracer(TorchFunctionMode):
             # Only what is written loses its history; the tensor keeps its own.
             others = [self._new(op, stack, others, False, old.shape)]
             self._classify(others[0], tensor)
-        if old.leaf and tensor.is_leaf:  # stays one value, so that a parameter has one identity
+        if old.leaf and _is_leaf(tensor):  # stays one value, so that a parameter has one identity
             old.sources = (*(s for s in old.sources if s.time >= self.start), *others)
             old.shape, old.health = _shape(tensor), None
             if op == "detach_":
@@ -299,7 +307,7 @@ class Tracer(TorchFunctionMode):
         if value.live and not tensor.requires_grad:
             value.frozen_at = sites.here()
         value.live = tensor.requires_grad
-        value.leaf = value.parameter or (value.live and tensor.is_leaf)
+        value.leaf = value.parameter or (value.live and _is_leaf(tensor))
 
     def _escape(self, op: str, sources: list[Value]) -> None:
         stood_in_for = private.in_custom_forward() and self.in_function != "CheckpointFunction"
@@ -312,7 +320,11 @@ class Tracer(TorchFunctionMode):
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tensor.shape
+    return () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tensor.shape
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    return private.node_of(tensor) is None
 
 
 def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:

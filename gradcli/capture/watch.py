@@ -64,7 +64,7 @@ class Watcher:
             yield
             return
         hook = nn.modules.module.register_module_forward_hook(self._module_returned)
-        self.tracer.on_value = self._op_ran if self._lines else None
+        self.tracer.on_value.append(self._op_ran)
         try:
             if self.names:
                 with following_lines(self, self.tracer.guarded):
@@ -73,7 +73,7 @@ class Watcher:
                 yield
         finally:
             hook.remove()
-            self.tracer.on_value = None
+            self.tracer.on_value.remove(self._op_ran)
 
     def offer(self, path: str, kind: str, tensor: Tensor, always: bool = False) -> None:
         """An input or an output, watched if a name is its path or leads to it."""
@@ -172,9 +172,9 @@ class Watcher:
         if (name, value) in self._seen:
             return
         self._seen.add((name, value))
-        node = tensor.grad_fn
+        node = private.node_of(tensor)
         made_by = node.name() if node else ""
-        row = Watched(name, kind, stack, value, tensor.is_leaf, made_by, nest.is_floating(tensor))
+        row = Watched(name, kind, stack, value, node is None, made_by, nest.is_floating(tensor))
         if self.waiting is None:
             self.rows.append(row)
         elif twin := next(

@@ -44,7 +44,7 @@ class Destination:
                 )
 
     def save(self, result: Report | Comparison, view: View) -> None:
-        plain = replace(view, width=None, color=False, ascii=False, brief=False)
+        plain = replace(view, width=None, color=False, ascii=False, brief=False, printed=())
         for path in self.out or ():
             write_text(path, render(result, SUFFIXES[path.suffix.lower()], plain))
 

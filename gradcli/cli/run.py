@@ -1,5 +1,54 @@
-SETTINGS = {}
+"""`gradcli run`."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from gradcli.cli.options import FailOn, WatchOptions, option, switch
+from gradcli.cli.output import Destination, Rows
+from gradcli.errors import GradcliError
+
+SETTINGS = {"allow_interspersed_args": False}  # what follows the script is the script's
 
 
-def run() -> None:
-    pass
+def run(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...",
+            help="The script, and its own arguments.",
+            show_default=False,
+        ),
+    ] = None,
+    *,
+    module: Annotated[bool, switch("-m", "SCRIPT names a module, as for `python -m`.")] = False,
+    max_steps: Annotated[int | None, option("N", "Stop the script after N steps.", min=1)] = None,
+    trace_step: Annotated[
+        int | None, option("N", "Trace this step too, besides the first ones.", min=0)
+    ] = None,
+    looking: WatchOptions,
+    destination: Destination,
+    rows: Rows,
+    fail_on: FailOn = "error",
+) -> None:
+    """Watch an unedited training script.
+
+    gradcli's own flags go before the script. The report goes to stderr.
+    """
+    from gradcli.cli.supervisor import Supervisor
+    from gradcli.drive.script import Script
+
+    if not words:
+        raise GradcliError(
+            "no script given", "write `gradcli run train.py`, or `gradcli run -m package.train`"
+        )
+    view = rows.view(fail_on)
+    destination.check()
+    script = Script(words, module)
+    command = shlex.join(["-m"] * module + words)
+    raise typer.Exit(
+        Supervisor(script, command, looking, destination, view, max_steps, trace_step).run()
+    )

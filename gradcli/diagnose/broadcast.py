@@ -12,10 +12,22 @@ from gradcli.facts import Value
 from gradcli.report.model import Finding
 
 LOSSES = frozenset(
-    ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div", "margin_ranking_loss"]
+    [
+        "mse_loss",
+        "l1_loss",
+        "smooth_l1_loss",
+        "huber_loss",
+        "poisson_nll_loss",
+        "kl_div",
+        "margin_ranking_loss",
+    ]
 )
-ARITHMETIC = frozenset(["sub", "subtract", "rsub", "mul", "multiply", "add", "div", "true_divide", "where", "xlogy"])
-RESHAPES = frozenset(["unsqueeze", "__getitem__", "view", "reshape", "t", "T", "mT", "transpose", "permute"])
+ARITHMETIC = frozenset(
+    ["sub", "subtract", "rsub", "mul", "multiply", "add", "div", "true_divide", "where", "xlogy"]
+)
+RESHAPES = frozenset(
+    ["unsqueeze", "__getitem__", "view", "reshape", "t", "T", "mT", "transpose", "permute"]
+)
 
 
 def check(flow: Flow) -> Iterator[Finding]:

@@ -39,7 +39,7 @@ def origins(
     into: dict[Node | Value, list[Edge]],
     damaged: Callable[[Health], bool],
     born_in: Callable[[Node], C],
-    born_in_sum: Callable[[Value], C],
+    born_in_sum: Callable[[Value, list[Value]], C],
 ) -> dict[Value, list[C]]:
     """For each leaf, the causes of the damaged gradients that reached it."""
     passed_on: dict[Node, list[C]] = {}
@@ -53,7 +53,8 @@ def origins(
                 causes.update(dict.fromkeys(passed_on[sender]))
         if causes or not into[target]:
             return list(causes)
-        return [born_in_sum(target.value if isinstance(target, Node) else target)]
+        value = target.value if isinstance(target, Node) else target
+        return [born_in_sum(value, [edge.sender.value for edge in into[target]])]
 
     for node in facts.nodes:
         if node.incoming and damaged(node.incoming) and (causes := received(node)):

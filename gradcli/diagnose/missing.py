@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import enclosing, found_at, location, op_text, site
 from gradcli.facts import Parameter, Stack, Value
 from gradcli.report.model import Finding
-from gradcli.report.names import parent, say
+from gradcli.report.names import common_module, parent, say
 
 HELP = {
     "detach": "remove `.detach()`, or freeze {it} if it should not train",
@@ -109,7 +108,7 @@ def _headline(parameters: list[Parameter]) -> str:
 
 
 def _it(parameters: list[Parameter]) -> str:
-    common = ".".join(os.path.commonprefix([parameter.name.split(".") for parameter in parameters]))
+    common = common_module([parameter.name for parameter in parameters])
     return f"`{common}`" if common else "this part"
 
 

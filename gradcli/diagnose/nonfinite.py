@@ -15,7 +15,32 @@ from gradcli.report.model import Finding
 from gradcli.report.names import say
 
 PLACEHOLDERS = frozenset(
-    ["masked_fill", "masked_fill_", "where", "full", "full_like", "new_full", "fill_", "fill_diagonal_", "index_fill", "index_fill_", "index_put_", "scatter", "scatter_", "__setitem__", "tensor", "as_tensor", "new_tensor", "pad", "triu", "triu_", "tril", "empty", "empty_like", "new_empty"]
+    [
+        "masked_fill",
+        "masked_fill_",
+        "where",
+        "full",
+        "full_like",
+        "new_full",
+        "fill_",
+        "fill_diagonal_",
+        "index_fill",
+        "index_fill_",
+        "index_put_",
+        "scatter",
+        "scatter_",
+        "__setitem__",
+        "tensor",
+        "as_tensor",
+        "new_tensor",
+        "pad",
+        "triu",
+        "triu_",
+        "tril",
+        "empty",
+        "empty_like",
+        "new_empty",
+    ]
 )
 """Ops that compute nothing. A non-finite value that starts in one is a mask, or unwritten."""
 
@@ -48,7 +73,11 @@ def check(flow: Flow) -> Iterator[Finding]:
     forward = _Forward(flow)
     of_loss = next((Birth(forward.birth(root)) for root in facts.roots if _bad(root)), None)
     causes = gradients.origins(
-        facts, gradients.arrivals(facts), lambda health: not health.finite, forward.blame, Birth
+        facts,
+        gradients.arrivals(facts),
+        lambda health: not health.finite,
+        forward.blame,
+        lambda value, _: Birth(value),
     )
     groups: dict[Any, tuple[Birth | None, list[str]]] = {}
     if _loss_is_bad(facts):

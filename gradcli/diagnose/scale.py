@@ -65,9 +65,10 @@ def _normalisations(flow: Flow) -> list[Value]:
 
 def _exploding(flow: Flow, layers: list[Layer]) -> Finding:
     peak = max(layers, key=lambda layer: layer.rms)
+    first = next(layer for layer in layers if layer.rms > EXPLODING_RMS)
     names = [p.name for p in flow.facts.parameters if _rms(p) > EXPLODING_RMS / 1000]
     found = found_at(
-        peak.use.stack if peak.use else (),
+        first.use.stack if first.use else (),
         "exploding",
         say(names, "gets a huge gradient", "get huge gradients"),
         subjects=names,

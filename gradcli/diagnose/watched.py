@@ -12,7 +12,21 @@ from gradcli.facts import Pass, Value, Watched
 from gradcli.report.model import TensorRow
 
 ELEMENTWISE = frozenset(
-    ["add", "sub", "rsub", "mul", "div", "true_divide", "pow", "where", "maximum", "minimum", "expand", "expand_as", "broadcast_to"]
+    [
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "true_divide",
+        "pow",
+        "where",
+        "maximum",
+        "minimum",
+        "expand",
+        "expand_as",
+        "broadcast_to",
+    ]
 )
 
 

@@ -14,15 +14,53 @@ from gradcli.report.model import Finding
 from gradcli.report.names import say
 
 STEPS = frozenset(
-    ["round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "bernoulli", "normal", "floor_divide", "floordiv"]
+    [
+        "round",
+        "floor",
+        "ceil",
+        "trunc",
+        "fix",
+        "sign",
+        "sgn",
+        "heaviside",
+        "bernoulli",
+        "normal",
+        "floor_divide",
+        "floordiv",
+    ]
 )
 """Ops whose derivative is zero everywhere."""
 
 SATURATING = frozenset(
-    ["relu", "relu6", "clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "hardsigmoid", "hardswish", "threshold", "sigmoid", "tanh", "softmax", "softplus", "gelu", "silu", "elu", "exp", "hardshrink", "softshrink", "maximum", "minimum", "max", "min"]
+    [
+        "relu",
+        "relu6",
+        "clamp",
+        "clip",
+        "clamp_min",
+        "clamp_max",
+        "hardtanh",
+        "hardsigmoid",
+        "hardswish",
+        "threshold",
+        "sigmoid",
+        "tanh",
+        "softmax",
+        "softplus",
+        "gelu",
+        "silu",
+        "elu",
+        "exp",
+        "hardshrink",
+        "softshrink",
+        "maximum",
+        "minimum",
+        "max",
+        "min",
+    ]
 )
 LINEAR = ("linear", "conv", "add", "sub", "rsub", "matmul", "expand", "repeat", "multi_head")
-GATHERING = ("Cat", "Stack", "CopySlices", "Rnn", "Lstm", "IndexPut", "Scatter", "PadNd")
+GATHERING = ("Cat", "Stack", "CopySlices", "IndexPut", "Scatter", "PadNd")
 """Backward nodes that only hand each operand its share of the gradient."""
 
 
@@ -39,7 +77,7 @@ def check(flow: Flow) -> Iterator[Finding]:
         return
     search = _Search(flow)
     causes = gradients.origins(
-        facts, search.into, lambda h: h.zero, search.cause, lambda v: Cause("cancels", v)
+        facts, search.into, lambda h: h.zero, search.cause, search.cancellation
     )
     of = {p: causes.get(p.value, []) if p.value else [] for p in zeroed}
     passing = _passing(flow, of)
@@ -83,14 +121,22 @@ class _Search:
         value = node.value
         if value.op.strip("_") in STEPS:
             return Cause("op", value)
-        if any(part in node.name for part in GATHERING) and not self.factors(value):
+        if any(part in node.name for part in GATHERING):
             return self.upstream(node)
         if factors := self.factors(value):
             return self.from_factors(value, factors)
+        if any(part in node.name for part in ("Rnn", "Lstm")):  # a fused stack of layers
+            return self.upstream(node)
         if "dropout" in value.op and value.health and value.health.size < 16:
             return Cause("chance", value)
         cancels = value.op.strip("_").startswith(LINEAR) or value.op.endswith("_norm")
         return Cause("cancels" if cancels else "op", value)
+
+    def cancellation(self, value: Value, users: list[Value]) -> Cause:
+        """Live gradients add up to zero. Blame the op where their paths join."""
+        onward = [reach([user], self.flow.consumers.__getitem__) for user in users[:4]]
+        joins = [other for other in onward[0] if all(other in each for each in onward)]
+        return Cause("cancels", min(joins, key=lambda join: join.time, default=value))
 
     def factors(self, value: Value) -> list[Value]:
         """All-zero operands, but not a bias or a running mean, which multiply nothing."""
@@ -214,7 +260,7 @@ def _fault(flow: Flow, cause: Cause, message: str, names: list[str]) -> Finding:
             note = f"at {op}, {zero} is all zeros, and so is the gradient that passes through"
             help = "give that operand values other than zero"
     elif cause.kind == "cancels":
-        note = f"the gradients that reach the result of {op} cancel out exactly"
+        note = f"the gradients that {op} passes back cancel out exactly"
         help = "check for a value that is subtracted from itself, or normalised over one element"
     elif value.op.strip("_") in STEPS:
         note = f"the derivative of {op} is zero everywhere"

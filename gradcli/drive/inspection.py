@@ -11,10 +11,11 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from gradcli.capture import inventory, nest, private, sites
+from gradcli.capture import inventory, nest, private
+from gradcli.capture.boundary import outermost
 from gradcli.capture.compiled import eagerly
 from gradcli.capture.recorder import Recorder
-from gradcli.capture.state import ModelState
+from gradcli.capture.state import ModelState, left_as_found
 from gradcli.capture.stats import as_array
 from gradcli.diagnose import diagnose, needs_probes
 from gradcli.diagnose.history import over_steps
@@ -52,7 +53,7 @@ def loaded(spec: Spec, recorder: Recorder) -> Iterator[Job]:
     """Load under the tracer, which then knows where each parameter was made or frozen."""
     with forgetting_imports(), eagerly() as compiled, torch.enable_grad():
         with recorder.tracing(watching=False):
-            job = sites.outermost(load_job, spec)
+            job = outermost(load_job, spec)
         job.compiled = compiled
         yield job
 
@@ -66,7 +67,7 @@ def inspect_spec(
     progress(f"loading {spec.model}")
     recorder = recorder_for(spec)
     with loaded(spec, recorder) as job:
-        return sites.outermost(Inspection(job, recorder, progress, dump, dump_steps).report)
+        return outermost(Inspection(job, recorder, progress, dump, dump_steps).report)
 
 
 class Inspection:
@@ -169,15 +170,8 @@ class Inspection:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """For extra passes, which must leave the training as it would have been."""
-        state = ModelState(self.model)
-        grads = [(entry.tensor, entry.tensor.grad) for entry in self.passes.entries]
-        try:
-            with suppress(GradcliError, RuntimeError):
-                yield
-        finally:
-            state.restore()
-            for tensor, grad in grads:
-                tensor.grad = grad
+        with left_as_found(self.model), suppress(GradcliError, RuntimeError):
+            yield
 
     def _retry(self, facts: Pass, batch: Batch, before: ModelState) -> frozenset[str]:
         """Find the parameters that were skipped by chance, as under layer drop."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradcli.capture import nest, private, sites
+from gradcli.capture import nest, private
+from gradcli.capture.boundary import outermost
 from gradcli.drive.inspection import Progress, loaded, recorder_for
 from gradcli.drive.passes import Passes
 from gradcli.errors import GradcliError, listing, shape_text, suggest
@@ -34,7 +35,7 @@ def jacobian(spec: Spec, wrt: str, of: str | None, progress: Progress) -> Jacobi
     recorder = recorder_for(spec)
     with loaded(spec, recorder) as job:
         passes = Passes(job, recorder, keep_gradients=True)
-        return sites.outermost(_compute, passes, of, wrt, progress)
+        return outermost(_compute, passes, of, wrt, progress)
 
 
 def _compute(passes: Passes, of: str, wrt: str, progress: Progress) -> Jacobian:

@@ -72,7 +72,7 @@ class Passes:
         self.clear(batch)
         batch = batch.fresh()
         objective = self.loss(self.forward(batch), batch)
-        _backward(objective)
+        _backward(objective, retain=self.recorder.tracer.reads_older_graph)
         return objective.roots[0]
 
     def traced(self, batch: Batch, probed: bool) -> Pass:
@@ -111,7 +111,7 @@ class Passes:
             recorder.watcher.require_matches()
             with recorder.backward(), self._measuring_early() as early:
                 try:
-                    _backward(objective)
+                    _backward(objective, retain=recorder.tracer.reads_older_graph)
                 except Exception as error:
                     if self.job.device.type == "meta" and "inplace" not in str(error):
                         raise forward_error(error, self.job.model, on_meta=True) from error
@@ -175,8 +175,10 @@ class Passes:
         return found
 
 
-def _backward(objective: Objective) -> None:
+def _backward(objective: Objective, retain: bool) -> None:
+    """`retain` spares a graph from before the pass, which a second pass would need again."""
     vectors: list[Any] = objective.vectors or [None] * len(objective.roots)
     pairs = [(root, vector) for root, vector in zip(objective.roots, vectors) if root.requires_grad]
     if pairs:
-        torch.autograd.backward(*zip(*pairs))
+        roots, vectors = map(list, zip(*pairs))
+        torch.autograd.backward(roots, vectors, retain_graph=retain)

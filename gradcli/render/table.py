@@ -10,6 +10,7 @@ from gradcli.render import words
 from gradcli.render.terminal import Cell, Page, level, log_span, sparkline
 from gradcli.render.view import View
 from gradcli.report.compare import Comparison
+from gradcli.report.findings import identity
 from gradcli.report.model import Finding, Location, Report, TensorRow
 
 BAR_WIDTH = 8
@@ -40,8 +41,9 @@ def report(result: Report, view: View) -> str:
             _watched(page, result)
             _values(page, result)
     for found in result.findings:
-        page.gap()
-        add_finding(page, found)
+        if identity(found) not in view.printed:
+            page.gap()
+            add_finding(page, found)
     page.gap()
     for note in result.skipped:
         page.paragraph(("skipped: ", "dim"), note)

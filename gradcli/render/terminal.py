@@ -6,6 +6,7 @@ import io
 import math
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -100,7 +101,7 @@ def sparkline(values: Sequence[float | None], width: int) -> str:
     """On a log scale; `·` is no gradient, `0` is zero, `!` is NaN or Inf."""
     if len(values) > width:
         edges = [round(index * len(values) / width) for index in range(width + 1)]
-        values = [max(values[start:end], key=_prominence) for start, end in zip(edges, edges[1:])]
+        values = [max(values[start:end], key=_prominence) for start, end in pairwise(edges)]
     span = log_span(values, least=0.5)
 
     def mark(value: float | None) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from gradcli.report.compare import Change
@@ -42,6 +42,7 @@ class View:
     top: int | None = None
     depth: int | None = None
     brief: bool = False  # findings and verdict only
+    printed: Collection[object] = ()  # the identities of findings that were shown as they came
     fail_on: str = "error"
     width: int | None = None  # None leaves tables as wide as they need
     color: bool = False

@@ -59,6 +59,7 @@ class Change:
     status_b: str | None = None
     shape_a: list[int] | None = None
     shape_b: list[int] | None = None
+    position: int = 0  # in the model
 
 
 @dataclass
@@ -144,6 +145,8 @@ class _Comparer:
 
     def changes(self, old: dict[str, Row], new: dict[str, Row], with_tensors: bool) -> list[Change]:
         rows = [self.change(name, old.get(name), new.get(name), with_tensors) for name in old | new]
+        for position, row in enumerate(rows):
+            row.position = position
         return sorted(rows, key=_weight, reverse=True)
 
     def change(self, name: str, a: Row | None, b: Row | None, with_tensors: bool) -> Change:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from gradcli.errors import count, listing
 
@@ -33,12 +33,17 @@ def unwrapped(name: str) -> str:
     return name
 
 
+def common_module(names: Sequence[str]) -> str:
+    columns = zip(*(name.split(".") for name in names))
+    return ".".join(column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns))
+
+
 def describe(names: Sequence[str]) -> str:
     """`fc.weight`, or: 2 parameters in `enc`."""
     if len(names) == 1:
         return f"`{names[0]}`"
     total = count(len(names), "parameter")
-    if common := ".".join(os.path.commonprefix([parent(name).split(".") for name in names])):
+    if common := common_module([parent(name) for name in names]):
         return f"{total} in `{common}`"
     tops = list(dict.fromkeys(name.partition(".")[0] for name in names))
     return f"{total} in {listing(tops)}" if len(tops) <= 2 and all(map(parent, names)) else total

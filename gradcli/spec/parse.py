@@ -191,3 +191,11 @@ READERS: dict[str, Callable[[Item], Any]] = {
     "verify": Item.truth,
     "allow": lambda item: [parse_allowance(entry) for entry in item.each()],
 }
+
+
+def parse_keywords(**keywords: Any) -> Spec:
+    """The Python API's arguments, validated as the spec keys of the same names."""
+    plain = {
+        key: list(value) if isinstance(value, tuple) else value for key, value in keywords.items()
+    }
+    return Spec(**_read({key: Item(value, key, f"`{key}`") for key, value in plain.items()}))

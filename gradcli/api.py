@@ -1,0 +1,179 @@
+"""The Python API: the command line's own passes, on a model that you already have."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from gradcli.capture import private
+from gradcli.capture.boundary import outermost
+from gradcli.capture.compiled import eagerly
+from gradcli.capture.recorder import Recorder
+from gradcli.capture.state import left_as_found, seed_everything
+from gradcli.drive.inspection import Inspection, recorder_for
+from gradcli.drive.schedule import Schedule
+from gradcli.drive.summary import training_report
+from gradcli.drive.training import Training
+from gradcli.errors import GradcliError, suggest
+from gradcli.load.batches import Batch
+from gradcli.load.job import Job
+from gradcli.load.losses import Loss, load_loss
+from gradcli.load.python import Function
+from gradcli.render import FORMATS, SUFFIXES, render, words
+from gradcli.render.view import View
+from gradcli.report import model as records
+from gradcli.report.disk import write_text
+from gradcli.spec.parse import parse_keywords
+
+Allow = Sequence[str | Mapping[str, Any]]
+
+
+class Report(records.Report):
+    """The gradients of each step, the findings, and what was skipped."""
+
+    def render(self, format: str = "table") -> str:
+        """The report in any of the command line's formats."""
+        if format not in FORMATS:
+            raise GradcliError(f"unknown format `{format}`", suggest(format, FORMATS))
+        return render(self, format, View())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the format that the suffix names."""
+        path = Path(path)
+        if path.suffix.lower() not in SUFFIXES:
+            raise GradcliError(
+                f"the suffix of {path} names no format", suggest(path.suffix, SUFFIXES)
+            )
+        write_text(path, self.render(SUFFIXES[path.suffix.lower()]))
+
+    def __repr__(self) -> str:
+        return self.render()
+
+    def _repr_html_(self) -> str:
+        from gradcli.render.html import fragment
+
+        return fragment(self)
+
+
+def inspect(
+    model: nn.Module | Callable[..., Any],
+    *inputs: Any,
+    loss: str | Callable[..., Tensor] = "auto",
+    target: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    output: str | int | None = None,
+    watch: Sequence[str] = (),
+    allow: Allow = (),
+    values: bool = False,
+    verify: bool = False,
+    seed: int | None = None,
+) -> Report:
+    """Run `model(*inputs, **kwargs)` forward and backward, in the mode that it is in, and report.
+
+    `loss` is a name as for `--loss`, or a function of `(output)` or `(output, target)`. The pass
+    draws from the current random state unless `seed` is given. Afterwards the model's gradients,
+    buffers, mode and hooks, and the random state, are as they were.
+    """
+    module = model if isinstance(model, nn.Module) else Function(model)
+    name = getattr(model, "__name__", type(model).__name__)
+    spec = parse_keywords(
+        loss=None if callable(loss) else loss,
+        output=output,
+        watch=watch,
+        allow=allow,
+        values=values,
+        verify=verify,
+        seed=seed,
+        mode="train" if module.training else "eval",
+    )
+    # Copies, so that no gradient reaches the caller's tensors or the graph that made them.
+    given = (list(inputs), dict(kwargs or {}), target)
+    batch = Batch(*private.map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), given))
+    tensors = [*module.parameters(), *batch.tensors(module).values()]
+    device = tensors[0].device if tensors else torch.device("cpu")
+    spec = replace(spec, model=name, device=str(device))
+    if callable(loss):
+        spec = replace(spec, loss=getattr(loss, "__name__", type(loss).__name__))
+    objective = Loss(spec, loss) if callable(loss) else load_loss(spec, device)
+
+    others = [loss] if isinstance(loss, nn.Module) else []
+    with (
+        left_as_found(nn.ModuleList([module, *others])),
+        eagerly() as compiled,
+        torch.enable_grad(),
+    ):
+        if seed is not None:
+            seed_everything(seed)
+        job = Job(spec, module, repeat(batch), objective, device, name, compiled=compiled)
+        return Report(**vars(outermost(Inspection(job, recorder_for(spec)).report)))
+
+
+def assert_gradients(
+    model: nn.Module | Callable[..., Any],
+    *inputs: Any,
+    fail_on: Literal["error", "warning"] = "error",
+    **options: Any,
+) -> Report:
+    """Like `inspect`, and raise `AssertionError` with the findings if `gradcli check` would fail."""
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    if fail_on not in ("error", "warning"):
+        raise GradcliError(f"unknown `fail_on` level `{fail_on}`", "choose `error` or `warning`")
+    report = inspect(model, *inputs, **options)
+    view = View(brief=True, fail_on=fail_on)
+    if not words.passed(report, view):
+        raise AssertionError("\n" + render(report, "table", view))
+    return report
+
+
+class Recording:
+    """What `record` yields."""
+
+    def __init__(self, training: Training, source: dict[str, Any], allow: Allow) -> None:
+        self._training, self._source = training, source
+        self._allow = parse_keywords(allow=allow).allow
+        self._final: Report | None = None
+
+    @property
+    def report(self) -> Report:
+        """The report so far; after the block, the final one."""
+        return self._final or self._build(final=False, finished=False)
+
+    def _build(self, final: bool, finished: bool) -> Report:
+        rerun = "pass `trace_step={}` to `record`"
+        return Report(
+            **vars(
+                training_report(self._training, self._source, self._allow, rerun, final, finished)
+            )
+        )
+
+
+@contextmanager
+def record(
+    model: nn.Module,
+    *,
+    watch: Sequence[str] = (),
+    allow: Allow = (),
+    values: bool = False,
+    trace_step: int | None = None,
+) -> Iterator[Recording]:
+    """Observe the training loop inside the `with` block, as `gradcli run` observes a script."""
+    recorder = Recorder(parse_keywords(watch=watch).watch, values=values)
+    training = Training(recorder, Schedule(trace_step, None), model)
+    recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)
+    finished = False
+    try:
+        with training.observing():
+            yield recording
+        finished = True
+    finally:
+        recording._final = recording._build(final=True, finished=finished)
+    if training.passes:
+        recorder.watcher.require_matches()

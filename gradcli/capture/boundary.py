@@ -1,0 +1,13 @@
+"""Where stacks end. It is apart from `sites` so that a script can start before torch is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def outermost(function: Callable[..., T], *args: Any) -> T:
+    """Call `function`. Stacks end here, so whoever called gradcli is never blamed."""
+    return function(*args)

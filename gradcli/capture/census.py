@@ -1,0 +1,239 @@
+"""Find a script's models, optimizers and learnable tensors, and name them as the user would."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradcli.capture import inventory, nest, private, sites
+from gradcli.capture.identity import IdentityMap
+from gradcli.capture.inventory import Entry
+from gradcli.capture.recorder import Recorder
+from gradcli.capture.variables import variable_names
+from gradcli.facts import Career, OptimizerRecord, Stack
+from gradcli.report.names import joined
+
+
+@dataclass(eq=False)
+class Member:
+    entry: Entry
+    career: Career
+    stray: bool = False
+    twin: Tensor | None = None  # what FSDP puts in its place during forward
+    must_arrive: bool = False  # DDP waits for its gradient in every pass
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.entry.tensor
+
+
+@dataclass
+class _Model:
+    root: nn.Module
+    parameters: list[Entry]
+    strays: list[Entry] = field(default_factory=list)
+
+
+class Census:
+    def __init__(self, recorder: Recorder, given: nn.Module | None = None) -> None:
+        self.recorder = recorder
+        self.given = given
+        self.optimizers: IdentityMap[Optimizer, OptimizerRecord] = IdentityMap()
+        self.records: deque[OptimizerRecord] = deque(maxlen=1000)
+        self.careers: IdentityMap[Tensor, Career] = IdentityMap()
+        self.by_name: dict[str, Career] = {}
+        self.retired: deque[Career] = deque(maxlen=5000)
+        self.paths: IdentityMap[nn.Module, list[str]] = IdentityMap()
+        self.seen_changes = -1
+        self._prefixes: IdentityMap[nn.Module, str] = IdentityMap()
+        self._variables: dict[int, str] | None = None
+        self._given_names: dict[str, weakref.ref[nn.Module]] = {}
+
+    def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        record = self.optimizers.get(optimizer)
+        if record is None:
+            record = self.optimizers[optimizer] = OptimizerRecord(
+                sites.here(), self.recorder.tracer.time
+            )
+            self.records.append(record)
+            self.seen_changes = -1
+        return record
+
+    @property
+    def outdated(self) -> bool:
+        return self.seen_changes != self.recorder.origins.changes
+
+    def variable(self, *candidates: object) -> str | None:
+        if self._variables is None:
+            self._variables = variable_names()
+        return next((self._variables[id(c)] for c in candidates if id(c) in self._variables), None)
+
+    def take(self, leaves: Iterable[Tensor]) -> list[Member]:
+        """Everything that is trained, or that these leaves of a graph belong with."""
+        self.seen_changes, self._variables = self.recorder.origins.changes, None
+        holders: dict[int, list[OptimizerRecord]] = {}
+        active = {id(leaf): leaf for leaf in leaves}
+        for optimizer, record in self.optimizers.items():
+            tensors = list(held_by(optimizer))
+            record.size = len(tensors)
+            for tensor in tensors:
+                holders.setdefault(id(tensor), []).append(record)
+                active[id(tensor)] = tensor
+        everything = self._models()
+        twins = {
+            id(sharded): whole
+            for model in everything
+            for module in model.root.modules()
+            for sharded, whole in private.gathered_twins(module)
+        }
+        members: dict[int, Member] = {}
+        models = self._relevant(everything, active)
+        for model in models:
+            prefix = self._prefix(model.root, several=len(models) > 1)
+            for path, module, _ in inventory.modules(model.root, prefix):
+                self.paths[module] = [path]
+            for entry in (*model.parameters, *model.strays):
+                if id(entry.tensor) not in members:
+                    member = self._member(
+                        _prefixed(entry, prefix), prefix, twins.get(id(entry.tensor))
+                    )
+                    member.stray, member.career.training = (
+                        entry in model.strays,
+                        model.root.training,
+                    )
+                    member.must_arrive = private.waits_for_every_gradient(model.root)
+                    members[id(entry.tensor)] = member
+        known = {*members, *map(id, twins.values())}
+        for key, tensor in active.items():
+            if key not in known and (name := self._bare_name(tensor, key in holders, bool(models))):
+                members[key] = self._member(Entry(name, tensor), None, None)
+        for key, member in members.items():
+            member.career.optimizers = holders.get(key, [])
+        return list(members.values())
+
+    def _models(self) -> list[_Model]:
+        modules = [m for m in self.recorder.origins.modules() if "_modules" in vars(m)]
+        inner = {
+            id(child) for module in modules for child in private.registries(module)[2].values()
+        }
+        roots = [module for module in modules if id(module) not in inner]
+        return [_Model(root, inventory.parameters(root), inventory.strays(root)) for root in roots]
+
+    def _relevant(self, models: list[_Model], active: dict[int, Tensor]) -> list[_Model]:
+        """Not an averaged copy, nor a module that only shares or is held by another."""
+
+        def ids(entries: list[Entry]) -> set[int]:
+            return {id(entry.tensor) for entry in entries}
+
+        def share(model: _Model) -> float:
+            own = [e.tensor for e in (*model.parameters, *model.strays) if e.tensor.requires_grad]
+            used = [t for t in own if id(t) in active or ((c := self.careers.get(t)) and c.reached)]
+            return 2.0 if model.root is self.given else len(used) / max(len(own), 1)
+
+        shares = {id(model): share(model) for model in models}
+        chosen = [model for model in models if shares[id(model)]] or models
+        chosen.sort(
+            key=lambda model: (-shares[id(model)], -len(model.parameters) - len(model.strays))
+        )
+        held = set().union(*(ids(model.strays) for model in chosen))
+        chosen.sort(key=lambda model: bool(ids(model.parameters) & held))
+        result, claimed = [], set[int]()
+        for model in chosen:
+            own = ids(model.parameters) | ids(model.strays)
+            if own - claimed and (not own & claimed or (own - claimed) & active.keys()):
+                result.append(model)
+                claimed |= own
+        return result
+
+    def _prefix(self, root: nn.Module, several: bool) -> str:
+        """Fixed once given, so that a parameter keeps its name from step to step."""
+        prefix = self._prefixes.get(root)
+        if prefix is None:
+            unwrapped = [module for path, module, _ in inventory.modules(root) if not path]
+            prefix = name = ""
+            if several and root is not self.given:
+                prefix = name = self.variable(*unwrapped) or type(unwrapped[-1]).__name__
+            number = 1
+            while name and (other := self._given_names.get(prefix)) and other() is not None:
+                number += 1
+                prefix = f"{name}{number}"
+            self._prefixes[root], self._given_names[prefix] = prefix, weakref.ref(root)
+        return prefix
+
+    def _bare_name(self, tensor: Tensor, optimized: bool, has_models: bool) -> str | None:
+        if career := self.careers.get(tensor):
+            return career.name if career.model is None else None
+        value = self.recorder.tracer.known.get(tensor)
+        stack = value.stack if value else ()
+        parameter = isinstance(tensor, nn.Parameter)
+        if name := self.variable(tensor):
+            return name
+        # A parameter that no module holds any more was replaced, or lived for one forward pass.
+        dropped = (
+            parameter
+            and has_models
+            and len(stack) > 0
+            and (optimized and value not in self._used())
+        )
+        if (
+            dropped
+            or any(frame.function == "forward" for frame in stack)
+            or not (parameter or optimized)
+        ):
+            return None
+        return f"tensor{sum(career.model is None for career in self.by_name.values())}"
+
+    def _used(self) -> set[object]:
+        return {
+            source
+            for value in self.recorder.tracer.values
+            if value.live
+            for source in value.sources
+        }
+
+    def _member(self, entry: Entry, model: str | None, twin: Tensor | None) -> Member:
+        tensor, tracer = entry.tensor, self.recorder.tracer
+        career = self.careers.get(tensor)
+        if career is None:
+            value = tracer.known.get(tensor)
+            made = value.stack if value and value.op else ()
+            homes = [stack for _, stack in entry.homes(self.recorder.origins)]
+            career = Career(
+                entry.name,
+                "",
+                model,
+                _assignment(homes, made),
+                value.time if value else tracer.time,
+            )
+            if earlier := self.by_name.get(entry.name):
+                career.rebuilt = 0 if earlier.moved or earlier.optimizers else earlier.rebuilt + 1
+                self.retired.extend([earlier] * (earlier.passes > 1))
+            self.careers[tensor] = self.by_name[entry.name] = career
+        entry.name, career.dtype = career.name, nest.dtype_name(tensor)
+        return Member(entry, career, twin=twin)
+
+
+def held_by(optimizer: Optimizer) -> Iterable[Tensor]:
+    return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+
+def _prefixed(entry: Entry, prefix: str) -> Entry:
+    lineage = tuple((joined(prefix, path), owner, name) for path, owner, name in entry.lineage)
+    return Entry(
+        joined(prefix, entry.name),
+        entry.tensor,
+        lineage,
+        [joined(prefix, a) for a in entry.aliases],
+    )
+
+
+def _assignment(homes: list[Stack], made: Stack) -> Stack:
+    """The outermost assignment that is part of making it, as in `model.fc = nn.Linear(...)`."""
+    return next(
+        (home for home in homes if home and made[-len(home) :] == home), made or (homes or [()])[-1]
+    )

@@ -1,0 +1,251 @@
+"""Turn what any training loop does into a few events."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradcli.capture import private, sites
+from gradcli.capture.blindspots import record_opaque
+from gradcli.capture.patching import patched
+from gradcli.capture.recorder import Recorder
+
+Run = Callable[[], Any]
+
+
+class Events(Protocol):
+    recorder: Recorder
+
+    def backward(
+        self, roots: list[Tensor], run: Run, scaler: Any, wrt: list[Tensor] | None
+    ) -> Any: ...
+    def is_training_call(self, wrt: list[Tensor]) -> bool: ...
+    def optimizer_given(self, optimizer: Optimizer, tensors: list[Any]) -> None: ...
+    def scheduler_made(self, optimizer: Optimizer) -> None: ...
+    def update_begins(self, optimizer: Optimizer) -> None: ...
+    def gradients_used(self, optimizer: Optimizer) -> None: ...
+    def update_ends(self, optimizer: Optimizer, skipped: bool) -> None: ...
+    def gradients_cleared(self, owner: Optimizer | nn.Module) -> None: ...
+    def compiled_call(self, model: Any, args: Any, kwargs: Any) -> None: ...
+    def retrace(self) -> None: ...
+
+
+def _listed(tensors: Any) -> list[Tensor]:
+    many = tensors.values() if isinstance(tensors, dict) else tensors
+    return [
+        t
+        for t in (many if isinstance(tensors, list | tuple | dict) else [many])
+        if isinstance(t, Tensor)
+    ]
+
+
+class Interceptor:
+    def __init__(self, events: Events) -> None:
+        self.events = events
+        self.recorder = events.recorder
+        self.active = True  # not in a forked child, nor after the end
+        self.in_backward = False
+        self.in_compiled = 0
+        self.updating: list[Optimizer] = []
+        self._updates = 0
+        self._scaler: Any = None
+        self._dispatch: Callable[..., Any] = lambda handler, *args, **kwargs: handler(
+            *args, **kwargs
+        )
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        scheduler = torch.optim.lr_scheduler.LRScheduler
+        with ExitStack() as stack:
+            for owner, name, handler in [
+                (Tensor, "backward", self._tensor_backward),
+                (torch.autograd, "backward", self._backward),
+                (torch.autograd, "grad", self._grad),
+                (Optimizer, "add_param_group", self._add_group),
+                (Optimizer, "zero_grad", self._zero_grad),
+                (nn.Module, "zero_grad", self._zero_grad),
+                (scheduler, "__init__", self._scheduler),
+                (torch.amp.GradScaler, "scale", self._scale),
+                (torch.amp.GradScaler, "step", self._scaler_step),
+                (torch, "compile", self._compile),
+            ]:
+                stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name), handler)))
+            switch = torch.set_grad_enabled
+            stack.enter_context(patched(switch, "__init__", self._noting_switch(switch.__init__)))
+            stack.enter_context(
+                register_optimizer_step_pre_hook(lambda *a: self._dispatch(self._step, *a))
+            )
+            stack.enter_context(
+                register_optimizer_step_post_hook(lambda *a: self._dispatch(self._stepped, *a))
+            )
+            stack.callback(setattr, self, "active", False)
+            yield
+
+    def _wrap(
+        self, original: Callable[..., Any], handler: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self.active:
+                return original(*args, **kwargs)
+            return self._dispatch(handler, original, *args, **kwargs)
+
+        return wrapper
+
+    def _tell(self, event: Callable[..., None], *args: Any) -> None:
+        with self.recorder.tracer.guarded():
+            event(*args)
+
+    def _noting_switch(self, original: Any) -> Callable[..., None]:
+        """Gradients left off after a validation show up long after the traced steps."""
+
+        def switch(context: Any, mode: bool) -> None:
+            if not mode and sites.owner(sys._getframe(1).f_code.co_filename) == "user":
+                self.recorder.tracer.switched_off = sites.here()
+            original(context, mode)
+
+        return switch
+
+    def _tensor_backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Inside the mode's own handling of this call, the mode could not be put on or taken off.
+        if self.in_backward or not self.recorder.on:
+            return original(*args, **kwargs)
+        with self.recorder.mode_off():
+            return original(*args, **kwargs)
+
+    def _backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, tensors, *args, **kwargs)
+        return run() if self._nested() else self._pass(_listed(tensors), run, None)
+
+    def _grad(self, original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        run = functools.partial(original, outputs, inputs, *args, **kwargs)
+        creates_graph = kwargs.get("create_graph") or (len(args) > 2 and args[2])
+        if self._nested() or creates_graph or isinstance(inputs, dict):
+            return run()
+        trains = False
+        with self.recorder.tracer.guarded():
+            trains = self.events.is_training_call(_listed(inputs))
+        return self._pass(_listed(outputs), run, _listed(inputs)) if trains else run()
+
+    def _nested(self) -> bool:
+        """As in a reentrant checkpoint, or in `torch.func.grad`."""
+        compiling = torch.compiler.is_compiling() or private.ops_are_recorded()
+        return self.in_backward or private.backward_is_running() or compiling
+
+    def _pass(self, roots: list[Tensor], run: Run, wrt: list[Tensor] | None) -> Any:
+        scaler, self._scaler, self.in_backward = self._scaler, None, True
+        try:
+            return self.events.backward(roots, run, scaler, wrt)
+        finally:
+            self.in_backward = False
+
+    def _add_group(self, original: Any, optimizer: Optimizer, param_group: Any) -> None:
+        try:
+            original(optimizer, param_group)
+        finally:  # by now, torch has made a list of the parameters
+            given = param_group.get("params") if isinstance(param_group, dict) else None
+            self._tell(self.events.optimizer_given, optimizer, _listed(given))
+
+    def _scheduler(self, original: Any, /, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, *args, **kwargs)
+        self._tell(self.events.scheduler_made, scheduler.optimizer)
+
+    def _zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
+        original(owner, *args, **kwargs)
+        if not self.in_backward:
+            self._tell(self.events.gradients_cleared, owner)
+
+    def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        self._scaler = scaler if scaler.is_enabled() else None
+        return original(scaler, *args, **kwargs)
+
+    def _scaler_step(
+        self, original: Any, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        updates = self._updates
+        result = original(scaler, optimizer, *args, **kwargs)
+        if updates == self._updates:  # a skipped step fires no hook
+            self._tell(self.events.update_begins, optimizer)
+            self._tell(self.events.update_ends, optimizer, True)
+        return result
+
+    def _step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self.active:
+            return None
+        if self.updating and not private.inside_optimizer_step(sys._getframe(1)):
+            self.updating.clear()  # a step that raised never said that it ended
+        self.updating.append(optimizer)
+        if len(self.updating) > 1:  # a wrapper's inner optimizer, or `super().step()`
+            return None
+        self._updates += 1
+        self._tell(self.events.update_begins, optimizer)
+        self.recorder.tracer.muted = True
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._tell(self.events.gradients_used, optimizer)
+            return None
+
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            self.recorder.tracer.muted = False
+            loss = closure(*args, **kwargs)
+            self._tell(self.events.gradients_used, optimizer)
+            self.recorder.tracer.muted = True
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": evaluate}
+        return (args[0], evaluate, *args[2:]), kwargs
+
+    def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self.active and self.updating and self.updating.pop() and not self.updating:
+            self.recorder.tracer.muted = False
+            self._tell(self.events.update_ends, optimizer, False)
+
+    def _compile(self, original: Any, /, model: Any = None, **options: Any) -> Any:
+        """Compiled code must not meet the tracer: it would compile differently, or not at all."""
+        if model is None or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or options.get("disable"):
+            return original(model, **options)
+        with self._aside():
+            if not hasattr(self._dispatch, "__wrapped__"):
+                self._dispatch = torch.compiler.disable(self._dispatch)
+            compiled = original(model, **options)
+        target = compiled.forward if isinstance(compiled, nn.Module) else compiled
+
+        @functools.wraps(target)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self.active or self.in_compiled:
+                return target(*args, **kwargs)
+            self._tell(self.events.compiled_call, model, args, kwargs)
+            with self._aside():
+                result = target(*args, **kwargs)
+            if self.recorder.on:
+                record_opaque(self.recorder.tracer, "torch.compile", (args, kwargs), result)
+            return result
+
+        if isinstance(compiled, nn.Module):
+            compiled.forward = call
+            return compiled
+        return compiled if isinstance(compiled, type) else call
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        self.in_compiled += 1
+        self.events.retrace()
+        try:
+            yield
+        finally:
+            self.in_compiled -= 1
+            self.events.retrace()

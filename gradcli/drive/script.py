@@ -1,0 +1,123 @@
+"""Run a script as `python` would. torch is left for the script to import, after its own set-up."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
+from typing import Any
+
+from gradcli.errors import GradcliError
+from gradcli.report.disk import require_file
+
+GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class StepLimit(BaseException):
+    """Stops the script at `--max-steps`. Its `except Exception` blocks must not catch this."""
+
+
+class Script:
+    def __init__(self, words: Sequence[str], as_module: bool) -> None:
+        self.words, self.as_module = list(words), as_module
+        self.folder = os.getcwd() if as_module else str(Path(words[0]).resolve().parent)
+        if not as_module:
+            require_file(Path(words[0]))
+            return
+        top = words[0].partition(".")[0]
+        if not (
+            Path(top).exists()
+            or Path(f"{top}.py").exists()
+            or (top and importlib.util.find_spec(top))
+        ):
+            raise GradcliError(
+                f"no module named `{words[0]}`", "name it as you would for `python -m`"
+            )
+
+    @contextmanager
+    def as_main(self) -> Iterator[None]:
+        """Put back only where gradcli is a guest in the process; exit handlers may need these."""
+        saved = sys.argv, list(sys.path), sys.modules["__main__"]
+        sys.argv = list(self.words)
+        sys.path[: int(not getattr(sys.flags, "safe_path", False))] = [self.folder]
+        try:
+            yield
+        finally:
+            if saved[0][1:2] != ["run"]:
+                sys.argv, sys.path[:], sys.modules["__main__"] = saved
+
+    def execute(self) -> None:
+        if self.as_module:
+            runpy.run_module(self.words[0], run_name="__main__", alter_sys=True)
+            return
+        file = os.path.abspath(self.words[0])
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__file__=file, __cached__=None, __builtins__=builtins)
+        main.__loader__ = SourceFileLoader("__main__", file)
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+
+
+def exit_status(error: BaseException) -> int:
+    """Print what Python would for an uncaught exception, and return the status that it would."""
+    if isinstance(error, SystemExit):
+        if error.code is not None and not isinstance(error.code, int):
+            print(error.code, file=sys.stderr)
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    kept: TracebackType | None = None
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not frame.f_code.co_filename.startswith((GRADCLI, "<frozen runpy")):
+            kept = TracebackType(kept, frame, _instruction(error, frame), line)
+    sys.excepthook(type(error), error.with_traceback(kept), kept)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _instruction(error: BaseException, frame: Any) -> int:
+    entry = error.__traceback__
+    while entry and entry.tb_frame is not frame:
+        entry = entry.tb_next
+    return entry.tb_lasti if entry else -1
+
+
+class _AfterImport:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action = name, action
+        self.searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                self.action()
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+@contextmanager
+def once_imported(name: str, action: Callable[[], None]) -> Iterator[None]:
+    """Scripts set `OMP_NUM_THREADS` and the like before importing torch, and those must count."""
+    finder = _AfterImport(name, action)
+    sys.meta_path.insert(0, finder)
+    try:
+        if name in sys.modules:
+            action()
+        yield
+    finally:
+        sys.meta_path.remove(finder)

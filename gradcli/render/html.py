@@ -1,0 +1,160 @@
+"""One offline HTML file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gradcli.errors import shape_text
+from gradcli.render import words
+from gradcli.render.view import View, zero_share
+from gradcli.report.compare import Comparison
+from gradcli.report.model import ParameterRow, Report, TensorRow
+
+_templates = Environment(
+    loader=PackageLoader("gradcli.render"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: words.printable(value) if type(value) is str else value,
+)
+
+
+def report(result: Report, view: View) -> str:
+    from gradcli.render import charts
+
+    def points(rows: list[ParameterRow]) -> list[charts.Point]:
+        return [
+            (row.name, row.status, row.grad.rms if row.grad else None) for row in view.grouped(rows)
+        ]
+
+    steps = {step.step: points(step.parameters) for step in result.steps}
+    figures = {}
+    if any(steps.values()):
+        ends = dict.fromkeys([result.steps[-1].step, result.steps[0].step])
+        figures["Gradient flow by layer"] = charts.flow(
+            {f"step {number}": steps[number] for number in ends}
+        )
+        if len(steps) > 1:
+            figures["By layer and step"] = charts.heat_map(steps)
+    return _page(figures, **_report_parts(result, view))
+
+
+def fragment(result: Report) -> str:
+    """For a notebook: no script, and no figures."""
+    return _templates.get_template("body.html").render(
+        words=words, figures={}, standalone=False, **_report_parts(result, View())
+    )
+
+
+def comparison(result: Comparison, view: View) -> str:
+    from gradcli.render import charts
+
+    def points(side: str) -> list[Any]:
+        found = []
+        for row in sorted(view.changes(result.parameters), key=lambda row: row.position):
+            norm, shape = getattr(row, f"norm_{side}"), getattr(row, f"shape_{side}")
+            rms = norm and norm / math.sqrt(math.prod(shape))
+            found.append((row.name, getattr(row, f"status_{side}"), rms))
+        return found
+
+    tables = {
+        title: _table(
+            words.CHANGE_COLUMNS,
+            [
+                (
+                    words.change_cells(r),
+                    [None, r.norm_a, r.norm_b, r.ratio, r.cosine, r.max_abs_diff, None],
+                )
+                for r in rows
+            ],
+        )
+        for title, rows in (
+            ("Parameters", view.changes(result.parameters)),
+            ("Watched tensors", result.tensors),
+        )
+    }
+    return _page(
+        {"Gradient flow by layer": charts.flow({"b": points("b"), "a": points("a")})}
+        if result.parameters
+        else {},
+        title="gradcli diff",
+        verdict=result.verdict,
+        good=not result.differs,
+        header={"a": result.a, "b": result.b},
+        notes=result.differences,
+        findings={
+            "New findings": result.new_findings,
+            "Resolved findings": result.resolved_findings,
+        },
+        tables=tables,
+    )
+
+
+def _report_parts(result: Report, view: View) -> dict[str, Any]:
+    def parameter(row: ParameterRow) -> tuple[list[str], list[Any]]:
+        name, *rest = words.cells(row)
+        keys = [
+            None,
+            math.prod(row.shape),
+            row.norm,
+            row.grad and row.grad.rms,
+            zero_share(row),
+            None,
+        ]
+        return [" = ".join([name, *row.aliases]), *rest], keys
+
+    def tensor(row: TensorRow) -> tuple[list[str], list[Any]]:
+        place, said = str(row.location or row.kind), " ".join(words.remarks([row]))
+        cells = [
+            row.name,
+            str(row.occurrence),
+            place,
+            shape_text(row.shape),
+            words.number(row.norm),
+            row.status,
+            said,
+        ]
+        return cells, [None, row.occurrence, None, math.prod(row.shape), row.norm, None, None]
+
+    step = result.steps[-1] if result.steps else None
+    columns = ("tensor", "occurrence", "place", "shape", "norm", "status", "notes")
+    return {
+        "title": f"gradcli: {result.source.get('model') or result.source.get('script') or 'report'}",
+        "verdict": words.verdict(result, view),
+        "good": words.passed(result, view) and not result.failures("warning"),
+        "header": words.header(result),
+        "notes": [f"skipped: {note}" for note in result.skipped],
+        "findings": {"Findings": result.findings},
+        "tables": {
+            "Parameters": _table(
+                words.COLUMNS,
+                [parameter(row) for row in view.rows(step.parameters if step else [])],
+            ),
+            "Watched tensors": _table(
+                columns, [tensor(row) for row in (step.tensors if step else [])]
+            ),
+        },
+    }
+
+
+def _table(titles: Sequence[str], rows: list[tuple[list[str], list[Any]]]) -> dict[str, Any]:
+    """Each cell has its text and, if it is a number, the value to sort by."""
+
+    def key(value: Any) -> Any:
+        return value if value is None or math.isfinite(value) else "Infinity"
+
+    return {"titles": titles, "rows": [list(zip(cells, map(key, keys))) for cells, keys in rows]}
+
+
+def _page(figures: dict[str, Any], **parts: Any) -> str:
+    from plotly.offline import get_plotlyjs
+
+    library = get_plotlyjs() if figures else ""
+    return _templates.get_template("page.html").render(
+        words=words, figures=figures, plotly=library, standalone=True, **parts
+    )

@@ -1,0 +1,86 @@
+import json
+import os
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gradcli.cli.process import main
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+pytest.register_assert_rewrite("casefile")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+    @property
+    def findings(self):
+        return [(found["code"], found["severity"]) for found in self.json["findings"]]
+
+    def rows(self, kind="parameters", step=-1):
+        return {row["name"]: row for row in self.json["steps"][step][kind]}
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def gradcli(capfd):
+    """Run a command line in this process. A first string is split at spaces."""
+
+    def run(line, *more):
+        capfd.readouterr()
+        status = main([*line.split(), *map(str, more)])
+        return Result(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def write():
+    """Write a file into the test's folder; a Python file gets the usual two imports."""
+
+    def write(name, text):
+        path = Path(name)
+        path.parent.mkdir(exist_ok=True, parents=True)
+        imports = "import torch\nfrom torch import nn\n" * name.endswith(".py")
+        path.write_text(imports + textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def net(write):
+    """net.py: `Net` is healthy unless `cut` detaches its encoder, on line 12."""
+    return write(
+        "net.py",
+        """
+        class Net(nn.Module):
+            def __init__(self, width=8, cut=False):
+                super().__init__()
+                self.enc = nn.Linear(8, width)
+                self.head = nn.Linear(width, 3)
+                self.cut = cut
+
+            def forward(self, x):
+                hidden = self.enc(x).tanh()
+                return self.head(hidden.detach() if self.cut else hidden)
+        """,
+    )
