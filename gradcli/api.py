@@ -122,7 +122,7 @@ def assert_gradients(
     fail_on: Literal["error", "warning"] = "error",
     **options: Any,
 ) -> Report:
-    """Like `inspect`, and raise `AssertionError` with the findings if `gradcli check` would fail."""
+    """Like `inspect`, but raise `AssertionError` with the findings where `check` would fail."""
     __tracebackhide__ = True  # pytest then shows the caller's line
     if fail_on not in ("error", "warning"):
         raise GradcliError(f"unknown `fail_on` level `{fail_on}`", "choose `error` or `warning`")

@@ -44,7 +44,9 @@ class Case:
 
 
 def read_cases(name):
-    _, *blocks = re.split(r"^=== ", (Path(__file__).parent / "cases" / name).read_text(), flags=re.M)
+    _, *blocks = re.split(
+        r"^=== ", (Path(__file__).parent / "cases" / name).read_text(), flags=re.M
+    )
     cases = []
     for block in blocks:
         title, *lines = block.strip().splitlines()
@@ -61,7 +63,10 @@ def assert_diagnosed(source, report):
         if "#!" in line
     ]
     findings = [found for found in report["findings"] if found["severity"] != "info"]
-    places = {(found["location"] and found["location"]["line"], found["code"]): found for found in findings}
+    places = {
+        (found["location"] and found["location"]["line"], found["code"]): found
+        for found in findings
+    }
     assert marks
     assert sorted(places, key=str) == sorted((mark[:2] for mark in marks), key=str)
     assert len(findings) == len(marks)

@@ -1,4 +1,4 @@
-"""Where stacks end. It is apart from `sites` so that a script can start before torch is imported."""
+"""Where stacks end. Apart from `sites`, so that a script can start before torch is imported."""
 
 from __future__ import annotations
 

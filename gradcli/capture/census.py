@@ -15,7 +15,8 @@ from gradcli.capture.identity import IdentityMap
 from gradcli.capture.inventory import Entry
 from gradcli.capture.recorder import Recorder
 from gradcli.capture.variables import variable_names
-from gradcli.facts import Career, OptimizerRecord, Stack
+from gradcli.facts.loop import Career, OptimizerRecord
+from gradcli.facts.passes import Stack, in_forward
 from gradcli.report.names import joined
 
 
@@ -53,6 +54,8 @@ class Census:
         self._prefixes: IdentityMap[nn.Module, str] = IdentityMap()
         self._variables: dict[int, str] | None = None
         self._given_names: dict[str, weakref.ref[nn.Module]] = {}
+        for module in given.modules() if given is not None else ():
+            recorder.origins.add(module)
 
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
         record = self.optimizers.get(optimizer)
@@ -68,6 +71,22 @@ class Census:
     def outdated(self) -> bool:
         return self.seen_changes != self.recorder.origins.changes
 
+    def paths_of(self, module: nn.Module) -> list[str]:
+        if self.paths.get(module) is None and self.outdated:
+            self.take(())
+        return self.paths.get(module) or []
+
+    def may_be_learnt(self, tensors: list[Tensor]) -> bool:
+        """Any is a parameter: by its type, by an optimizer, or for want of any other."""
+        if any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+            return True
+        held = {id(t) for optimizer, _ in self.optimizers.items() for t in held_by(optimizer)}
+        layers = any(private.registries(module)[0] for module in self._built_modules())
+        return any(t.is_leaf and (id(t) in held or not (held or layers)) for t in tensors)
+
+    def _built_modules(self) -> list[nn.Module]:
+        return [module for module in self.recorder.origins.modules() if private.is_built(module)]
+
     def variable(self, *candidates: object) -> str | None:
         if self._variables is None:
             self._variables = variable_names()
@@ -79,9 +98,7 @@ class Census:
         holders: dict[int, list[OptimizerRecord]] = {}
         active = {id(leaf): leaf for leaf in leaves}
         for optimizer, record in self.optimizers.items():
-            tensors = list(held_by(optimizer))
-            record.size = len(tensors)
-            for tensor in tensors:
+            for tensor in held_by(optimizer):
                 holders.setdefault(id(tensor), []).append(record)
                 active[id(tensor)] = tensor
         everything = self._models()
@@ -97,13 +114,14 @@ class Census:
             prefix = self._prefix(model.root, several=len(models) > 1)
             for path, module, _ in inventory.modules(model.root, prefix):
                 self.paths[module] = [path]
+            strays = set(model.strays)
             for entry in (*model.parameters, *model.strays):
                 if id(entry.tensor) not in members:
                     member = self._member(
                         _prefixed(entry, prefix), prefix, twins.get(id(entry.tensor))
                     )
                     member.stray, member.career.training = (
-                        entry in model.strays,
+                        entry in strays,
                         model.root.training,
                     )
                     member.must_arrive = private.waits_for_every_gradient(model.root)
@@ -117,7 +135,7 @@ class Census:
         return list(members.values())
 
     def _models(self) -> list[_Model]:
-        modules = [m for m in self.recorder.origins.modules() if "_modules" in vars(m)]
+        modules = self._built_modules()
         inner = {
             id(child) for module in modules for child in private.registries(module)[2].values()
         }
@@ -180,11 +198,7 @@ class Census:
             and len(stack) > 0
             and (optimized and value not in self._used())
         )
-        if (
-            dropped
-            or any(frame.function == "forward" for frame in stack)
-            or not (parameter or optimized)
-        ):
+        if dropped or in_forward(stack) or not (parameter or optimized):
             return None
         return f"tensor{sum(career.model is None for career in self.by_name.values())}"
 

@@ -15,7 +15,7 @@ from gradcli.capture.patching import patched
 
 @contextmanager
 def eagerly() -> Iterator[list[Any]]:
-    """Yields what `torch.compile` is given meanwhile. Imports the compiler only if the user does."""
+    """Yields what `torch.compile` is given meanwhile. Never imports the compiler by itself."""
     compiled: list[Any] = []
     original = torch.compile
     with ExitStack() as stack:

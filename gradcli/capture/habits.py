@@ -10,7 +10,8 @@ from gradcli.capture import private, sites
 from gradcli.capture.census import Census
 from gradcli.capture.lifecycle import Lifecycle
 from gradcli.capture.variables import variable_names
-from gradcli.facts import Bypass, GradRead, Pass, Stack, Value
+from gradcli.facts.loop import Bypass, GradRead
+from gradcli.facts.passes import Pass, Stack, Value, in_forward
 
 MOST = 20
 
@@ -61,7 +62,7 @@ class Habits:
             )
 
     def _op_ran(self, value: Value, tensor: Tensor) -> None:
-        if not any(frame.function == "forward" for frame in value.stack) and value.module:
+        if not in_forward(value.stack) and value.module:
             return
         for frame in sites.frames():
             caller = frame.f_back

@@ -6,7 +6,9 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -22,21 +24,42 @@ from gradcli.capture.blindspots import record_opaque
 from gradcli.capture.patching import patched
 from gradcli.capture.recorder import Recorder
 
-Run = Callable[[], Any]
+
+@dataclass
+class BackwardCall:
+    """A call of `backward`, or of `autograd.grad` for the sake of training."""
+
+    roots: list[Tensor]
+    scaler: Any = None  # the GradScaler that has multiplied the loss
+    returned: dict[int, Tensor | None] | None = None  # by `autograd.grad`, per input's `id`
+    error: Exception | None = None
+
+    @property
+    def has_graph(self) -> bool:
+        return all(root.requires_grad for root in self.roots)
+
+    @cached_property
+    def scale(self) -> float:
+        return private.loss_scale(self.scaler) if self.scaler else 1.0
+
+    @property
+    def loss(self) -> float | None:
+        parts = [private.local_part(root) for root in self.roots]
+        if not parts or any(part.numel() != 1 or part.is_complex() for part in parts):
+            return None
+        return sum(part.item() for part in parts) / (self.scale or 1.0)
 
 
 class Events(Protocol):
     recorder: Recorder
 
-    def backward(
-        self, roots: list[Tensor], run: Run, scaler: Any, wrt: list[Tensor] | None
-    ) -> Any: ...
+    def backward(self, call: BackwardCall) -> AbstractContextManager[None]: ...
     def is_training_call(self, wrt: list[Tensor]) -> bool: ...
-    def optimizer_given(self, optimizer: Optimizer, tensors: list[Any]) -> None: ...
+    def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None: ...
     def scheduler_made(self, optimizer: Optimizer) -> None: ...
     def update_begins(self, optimizer: Optimizer) -> None: ...
     def gradients_used(self, optimizer: Optimizer) -> None: ...
-    def update_ends(self, optimizer: Optimizer, skipped: bool) -> None: ...
+    def update_ends(self, optimizer: Optimizer) -> None: ...
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None: ...
     def compiled_call(self, model: Any, args: Any, kwargs: Any) -> None: ...
     def retrace(self) -> None: ...
@@ -93,9 +116,7 @@ class Interceptor:
             stack.callback(setattr, self, "active", False)
             yield
 
-    def _wrap(
-        self, original: Callable[..., Any], handler: Callable[..., Any]
-    ) -> Callable[..., Any]:
+    def _wrap(self, original: Callable[..., Any], handler: Any) -> Callable[..., Any]:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not self.active:
@@ -133,24 +154,32 @@ class Interceptor:
         inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
         run = functools.partial(original, outputs, inputs, *args, **kwargs)
         creates_graph = kwargs.get("create_graph") or (len(args) > 2 and args[2])
-        if self._nested() or creates_graph or isinstance(inputs, dict):
+        if self._nested():
             return run()
         trains = False
         with self.recorder.tracer.guarded():
-            trains = self.events.is_training_call(_listed(inputs))
-        return self._pass(_listed(outputs), run, _listed(inputs)) if trains else run()
+            trains = self.events.is_training_call(_listed(inputs)) and not creates_graph
+        plain = isinstance(inputs, Tensor | list | tuple)
+        return self._pass(_listed(outputs), run, _listed(inputs)) if trains and plain else run()
 
     def _nested(self) -> bool:
         """As in a reentrant checkpoint, or in `torch.func.grad`."""
         compiling = torch.compiler.is_compiling() or private.ops_are_recorded()
         return self.in_backward or private.backward_is_running() or compiling
 
-    def _pass(self, roots: list[Tensor], run: Run, wrt: list[Tensor] | None) -> Any:
-        scaler, self._scaler, self.in_backward = self._scaler, None, True
-        try:
-            return self.events.backward(roots, run, scaler, wrt)
-        finally:
-            self.in_backward = False
+    def _pass(self, roots: list[Tensor], run: Callable[[], Any], wrt: list[Tensor] | None) -> Any:
+        call, self._scaler = BackwardCall(roots, self._scaler), None
+        with self.events.backward(call):
+            self.in_backward = True
+            try:
+                result = run()
+                call.returned = None if wrt is None else dict(zip(map(id, wrt), result))
+                return result
+            except Exception as error:
+                call.error = error
+                raise
+            finally:
+                self.in_backward = False
 
     def _add_group(self, original: Any, optimizer: Optimizer, param_group: Any) -> None:
         try:
@@ -179,7 +208,7 @@ class Interceptor:
         result = original(scaler, optimizer, *args, **kwargs)
         if updates == self._updates:  # a skipped step fires no hook
             self._tell(self.events.update_begins, optimizer)
-            self._tell(self.events.update_ends, optimizer, True)
+            self._tell(self.events.update_ends, optimizer)
         return result
 
     def _step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -212,7 +241,7 @@ class Interceptor:
     def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.active and self.updating and self.updating.pop() and not self.updating:
             self.recorder.tracer.muted = False
-            self._tell(self.events.update_ends, optimizer, False)
+            self._tell(self.events.update_ends, optimizer)
 
     def _compile(self, original: Any, /, model: Any = None, **options: Any) -> Any:
         """Compiled code must not meet the tracer: it would compile differently, or not at all."""

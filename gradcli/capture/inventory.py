@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gradcli.capture import nest, private
 from gradcli.capture.origins import Origins
-from gradcli.facts import Stack
+from gradcli.facts.passes import Stack
 from gradcli.report.model import GradStats, ParameterRow, Status
 from gradcli.report.names import joined
 
@@ -64,10 +64,11 @@ def modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module,
     while pending:
         path, module, lineage = pending.pop()
         yield path, module, lineage
+        kind: type = type(module)
         for name, child in reversed(list(private.registries(module)[2].items())):
             if child is None or any(child is owner for _, owner, _ in lineage):
                 continue
-            below = path if name == _wrapped_attribute(type(module)) else joined(path, name)
+            below = path if name == _wrapped_attribute(kind) else joined(path, name)
             pending.append((below, child, (*lineage, (below, module, name))))
 
 

@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 
 from gradcli.capture.identity import IdentityMap
 from gradcli.capture.stats import fingerprint
-from gradcli.facts import Career, Event, Stack, Waste
+from gradcli.facts.loop import Career, Event, Waste
+from gradcli.facts.passes import Stack
+from gradcli.report.model import Status
 
 
 @dataclass(eq=False)
@@ -60,6 +62,9 @@ class Lifecycle:
                 self._clear(life, Event(step, stack or self.last_touched, not stack))
         return any_cleared
 
+    def any_pending(self) -> bool:
+        return any(life.pending for _, life in self.lives.items())
+
     def sample_ended(self) -> bool:
         """Cheaply, by the smallest parameter: whether a step with no optimizer is over."""
         learnt = [item for item in self.lives.items() if not item[1].career.data]
@@ -96,26 +101,31 @@ class Lifecycle:
         return by_hand
 
     def backward_gave(
-        self, reached: list[tuple[Tensor, Career]], event: Event, judged: bool, held: bool
+        self, results: list[tuple[Tensor, Career, Status]], event: Event, judged: bool, held: bool
     ) -> None:
         """`judged` is False where the script might use the gradients out of sight, and `held`
         where they did not stay in `.grad`."""
-        managed = [career for _, career in reached if career.optimizers]
-        backward = _Backward(event, [career.name for career in managed], len(managed), not judged)
-        for tensor, career in reached:
+        managed = [
+            career.name for _, career, status in results if career.optimizers and status == "ok"
+        ]
+        backward = _Backward(event, managed, len(managed), used=not judged)
+        for tensor, career, status in results:
+            life = self.lives.get(tensor)
+            if life and status == "zero":
+                life.cleared = None  # the next update finds nothing, and no clearing is to blame
+            if status != "ok":
+                continue
             career.passes += 1
             career.first = career.first or event
-            life = self.lives.get(tensor)
             if life is None:
                 life = self.lives[tensor] = _Life(career, fingerprint(tensor))
-            elif not life.pending and career.moved:
+            elif career.moved and not life.pending:
                 life.weight = fingerprint(tensor)
-            if not held:
-                continue
-            if life.applied or life.carried:
-                life.carried, life.applied = event, None
-            own = backward if career.optimizers else _Backward(event, [], 0, True)
-            life.pending = [*life.pending[-15:], own]
+            if held:
+                if life.applied or life.carried:
+                    life.carried, life.applied = event, None
+                own = backward if career.optimizers else _Backward(event, [], 0, used=True)
+                life.pending = [*life.pending[-15:], own]
 
     def excuse(self, tensor: Tensor | None = None) -> None:
         """The script has had its use of a pending gradient; or of all of them."""

@@ -87,11 +87,8 @@ class _Bindings:
                 continue
             for path, tensor in candidates:
                 seen, version = self.tensors.get(path), private.version(tensor)
-                if (
-                    not seen
-                    or seen[0]() is not tensor
-                    or (seen[1] != version and private.node_of(tensor))
-                ):
+                rewritten = seen and seen[1] != version and private.node_of(tensor)
+                if rewritten or not seen or seen[0]() is not tensor:
                     self.tensors[path] = weakref.ref(tensor), version
                     found.append((path, tensor))
         return found

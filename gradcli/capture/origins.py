@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gradcli.capture import sites
 from gradcli.capture.identity import IdentityMap, forget
 from gradcli.capture.patching import patched
-from gradcli.facts import Frame, Stack
+from gradcli.facts.passes import Frame, Stack
 
 SETTERS = ("__setattr__", "add_module", "register_parameter", "register_buffer")
 

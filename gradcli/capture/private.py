@@ -90,13 +90,17 @@ def ops_are_recorded() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or in_transform()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 
 
 def as_script_builtin(function: Callable[..., Any], op: str) -> None:
     torch.jit._builtins._register_builtin(function, op)
+
+
+def is_built(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
 
 
 def has_call_hooks(module: nn.Module) -> bool:
@@ -151,7 +155,7 @@ def edge_metadata(edge: torch.autograd.graph.GradientEdge) -> Any:
 
 
 def waits_for_every_gradient(model: nn.Module) -> bool:
-    """DistributedDataParallel, as it is set up by default, fails in the pass after one is missing."""
+    """By default, DistributedDataParallel fails in the pass after a gradient is missing."""
     model = getattr(model, "_orig_mod", model)
     return isinstance(model, nn.parallel.DistributedDataParallel) and not (
         model.find_unused_parameters or model.static_graph or not model.require_backward_grad_sync

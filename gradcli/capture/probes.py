@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from gradcli.capture import private, sites
-from gradcli.facts import Health, Node, Value
+from gradcli.facts.passes import Health, Node, Value
 
 Test = tuple[str, Callable[[Tensor], Tensor]]
 
@@ -129,7 +129,7 @@ class Probes:
     def _target(self, node: Any) -> Node | Value | None:
         if hasattr(node, "variable"):
             return self.value_of(node.variable)
-        return node and node.metadata[Node]
+        return None if node is None else cast(Node, node.metadata[Node])
 
     def succeed(self, earlier: Probes) -> None:
         """Hear from the nodes of an earlier pass too, should backward reach them."""

@@ -14,7 +14,7 @@ from gradcli.capture.origins import Origins
 from gradcli.capture.tracer import Tracer
 from gradcli.capture.verify import Call, verify
 from gradcli.capture.watch import Watcher
-from gradcli.facts import Disagreement, Failure, Parameter, Pass, Stray
+from gradcli.facts.passes import Disagreement, Failure, Parameter, Pass, Stray
 from gradcli.report.model import GradStats
 
 

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from gradcli.capture.boundary import outermost
-from gradcli.facts import Frame, Stack
+from gradcli.facts.passes import Frame, Stack
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -72,12 +72,12 @@ class ModelState:
         for table, contents in self.tables:
             table.clear()
             table.update(contents)
-        for buffer, contents in self.buffers:
+        for buffer, saved in self.buffers:
             # Through `.data`, so that a graph which has saved the buffer stays valid.
-            if buffer.shape == contents.shape and all(buffer.stride()):
-                buffer.data.copy_(contents)
+            if buffer.shape == saved.shape and all(buffer.stride()):
+                buffer.data.copy_(saved)
             else:
-                buffer.data = contents.clone()
+                buffer.data = saved.clone()
 
 
 @contextmanager

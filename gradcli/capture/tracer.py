@@ -6,6 +6,7 @@ not, the op is a cut. Tensors are held weakly, so tracing keeps no activation al
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from gradcli.capture import ops, private, sites
 from gradcli.capture.identity import IdentityMap
 from gradcli.capture.probes import Probes
-from gradcli.facts import Cut, Memory, Stack, Value, Write
+from gradcli.facts.passes import Cut, Memory, Stack, Value, Write
 
 Kwargs = dict[str, Any]
 
@@ -33,6 +34,7 @@ class Tracer(TorchFunctionMode):
         self.in_function: str | None = None  # the `autograd.Function` whose forward is running
         self.faults: list[str] = []
         self.muted = False
+        self.limit = sys.maxsize  # values in one pass
         self.on_value: list[Callable[[Value, Tensor], None]] = []
         self.on_grad_use: list[Callable[[Tensor, bool], None]] = []  # True for a read
         self._names: dict[Any, str] = {}
@@ -45,6 +47,10 @@ class Tracer(TorchFunctionMode):
         self.reads_older_graph = False
         self.escapes: list[Value] = []
         self.probes = Probes(self.value_of) if probed else None
+
+    @property
+    def exhausted(self) -> bool:
+        return len(self.values) > self.limit
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -64,7 +70,7 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if torch.compiler.is_compiling() or self.muted:
+        if torch.compiler.is_compiling() or self.muted or len(self.values) > self.limit:
             return func(*args, **(kwargs or {}))
         name = self._names.get(func)
         if name is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradcli.capture import private, sites
 from gradcli.capture.state import random_state_kept, seed_everything
-from gradcli.facts import Disagreement, Frame, Stack, Value
+from gradcli.facts.passes import Disagreement, Frame, Stack, Value
 
 DIRECTIONS = 4
 

@@ -20,7 +20,7 @@ from gradcli.capture.lines import following_lines
 from gradcli.capture.stats import measure
 from gradcli.capture.tracer import Tracer
 from gradcli.errors import GradcliError, suggest
-from gradcli.facts import Frame, Stack, Value, Watched
+from gradcli.facts.passes import Frame, Stack, Value, Watched
 
 
 class Watcher:

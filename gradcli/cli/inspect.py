@@ -65,7 +65,7 @@ def inspect(
 
 def check(
     models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help=MODEL_HELP, show_default=False)
+        list[str] | None, typer.Argument(metavar="MODEL...", help=MODEL_HELP, show_default=False)
     ] = None,
     *,
     loading: ModelOptions,
@@ -88,7 +88,7 @@ def check(
         try:
             return run_spec(loading.build(model, loss, looking, steps=steps), alone=False)
         except GradcliError as error:
-            show_error(error if error.message.startswith(model) else error.at(model))
+            show_error(error if model in error.message else error.at(model))
             return error
 
     def once() -> int:

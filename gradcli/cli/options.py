@@ -28,10 +28,12 @@ def switch(name: str, help: str) -> Any:
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command take a dataclass of options, which typer then sees as flags of its own."""
     own = inspect.signature(command, eval_str=True).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+    }
     members = {
         name: inspect.signature(group, eval_str=True).parameters for name, group in groups.items()
-    }  # type: ignore[arg-type]
+    }
     flat = [p for name in own for p in (members[name].values() if name in groups else [own[name]])]
 
     @functools.wraps(command)
@@ -39,7 +41,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         built = {
             name: group(**{k: values.pop(k) for k in members[name]})
             for name, group in groups.items()
-        }  # type: ignore[operator]
+        }
         command(**built, **values)
 
     wrapper.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
@@ -47,10 +49,11 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-MODEL_HELP = "A torchvision name, FILE.py[:NAME], MODULE:NAME, fn:FILE.py:NAME, hf:NAME, timm:NAME or SPEC.yaml."
-Model = Annotated[
-    str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP, show_default=False)
-]
+MODEL_HELP = (
+    "A torchvision name, FILE.py[:NAME], MODULE:NAME, "
+    "fn:FILE.py:NAME, hf:NAME, timm:NAME or SPEC.yaml."
+)
+Model = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 FailOn = Annotated[
     str, typer.Option(metavar="LEVEL", help="Exit 1 on a finding of: error, warning or never.")
 ]

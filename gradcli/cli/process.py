@@ -34,11 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def entry() -> NoReturn:
+    runs_a_script = sys.argv[1:2] == ["run"]
     status = main()
     with suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
-        if sys.argv[1:2] != ["run"]:
+        if not runs_a_script:
             os.dup2(2, 1)  # a model's exit handlers must not print into the result
     if not _teardown_needed:
         atexit._run_exitfuncs()

@@ -43,7 +43,7 @@ def explain(
     code: Annotated[
         str | None,
         typer.Argument(
-            metavar="[CODE]", help="A finding's code. Without one, list them.", show_default=False
+            metavar="CODE", help="A finding's code. Without one, list them.", show_default=False
         ),
     ] = None,
 ) -> None:

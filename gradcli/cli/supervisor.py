@@ -1,4 +1,4 @@
-"""See a script through: print findings as they come, save as it goes, and report however it ends."""
+"""See a script through: print findings as they come, save as it goes, report however it ends."""
 
 from __future__ import annotations
 
@@ -65,7 +65,6 @@ class Supervisor:
         with self._surviving_sigterm():
             try:
                 with (
-                    self.script.as_main(),
                     self._observers,
                     scripts.once_imported("torch", self._observe),
                 ):
@@ -94,7 +93,7 @@ class Supervisor:
             looking.watch or (), looking.activations, looking.values, looking.verify
         )
         self.training = Training(recorder, Schedule(self.trace_step, self.max_steps))
-        self.training.on_progress = self._progress
+        self.training.on_pass = self._progress
         self._observers.enter_context(self.training.observing())
 
     def _report(self, final: bool, finished: bool = False) -> Report:

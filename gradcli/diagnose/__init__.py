@@ -13,7 +13,7 @@ from gradcli.diagnose import (
     zeros,
 )
 from gradcli.diagnose.flow import Flow
-from gradcli.facts import Pass
+from gradcli.facts.passes import Pass
 from gradcli.report.model import Finding
 
 CHECKS = (

@@ -6,7 +6,7 @@ import re
 
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import found_at, op_text, site, value_text
-from gradcli.facts import Failure, Stack, Value, Write
+from gradcli.facts.passes import Failure, Stack, Value, Write
 from gradcli.report.model import Finding
 
 

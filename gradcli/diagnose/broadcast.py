@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import found_at, op_text, site
 from gradcli.errors import shape_text
-from gradcli.facts import Value
+from gradcli.facts.passes import Value
 from gradcli.report.model import Finding
 
 LOSSES = frozenset(

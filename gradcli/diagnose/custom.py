@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gradcli.diagnose.flow import Flow
 from gradcli.diagnose.source import found_at
-from gradcli.facts import Disagreement, Stack
+from gradcli.facts.passes import Disagreement, Stack
 from gradcli.report.model import Finding
 
 

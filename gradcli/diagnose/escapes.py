@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradcli.diagnose.source import enclosing
-from gradcli.facts import Pass, Stack, Value
+from gradcli.facts.passes import Pass, Stack, Value
 
 Line = tuple[str, int]
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from gradcli.diagnose.escapes import reentries
 from gradcli.diagnose.source import site
-from gradcli.facts import Parameter, Pass, Value
+from gradcli.facts.passes import Parameter, Pass, Value, in_forward
 
 SUSPICION = {"detached": 0, "non-differentiable": 1, "no-grad": 2}
 """Of several cuts, the likeliest accident comes first. A `no_grad` block is usually meant."""
@@ -124,9 +124,7 @@ class Flow:
         users = [
             user
             for user in self.consumers[value]
-            if user.live
-            or not user.stack
-            or any(frame.function == "forward" for frame in user.stack)
+            if user.live or not user.stack or in_forward(user.stack)
         ]
         ends = [self._ends[user] for user in users if user in self._ends and not user.parameter]
         return max(ends, key=lambda end: end[:2])[2] if ends else None

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
-from gradcli.facts import Health, Node, Pass, Value
+from gradcli.facts.passes import Health, Node, Pass, Value
 
 C = TypeVar("C", bound=Hashable)
 

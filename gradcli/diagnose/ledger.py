@@ -14,7 +14,8 @@ from dataclasses import dataclass, replace
 from gradcli.diagnose import loop as loop_rules
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import found_at, op_text
-from gradcli.facts import Career, Loop, Pass, Stack
+from gradcli.facts.loop import Career, Loop
+from gradcli.facts.passes import Pass, Stack
 from gradcli.report.catalogue import finding
 from gradcli.report.findings import about, identity
 from gradcli.report.model import Finding
@@ -79,6 +80,7 @@ class Ledger:
                 # A loss that has reached its floor has no gradient left to give.
                 fitted = facts.loss is not None and abs(facts.loss) < 1e-6
                 names = [name for name in found.subjects if not (fitted and name in self._healthy)]
+                names = [name for name in names if facts.nodes or name in self._zero]
                 self._suspect(self._zero, found, names, step)
             elif found.code == "exploding" and self.passes > 1 and "exploding" not in self._scale:
                 self.settle(found, step)
@@ -122,13 +124,13 @@ class Ledger:
             found.code == "non-finite" for found in self.settled.values()
         ):
             found = self._overflow.finding
-            note = f"the GradScaler skipped {self.overflows} steps in a row, and a lower scale did not help"
+            note = f"the GradScaler skipped {self.overflows} steps in a row, to no avail"
             self.settle(replace(found, notes=[*found.notes, note]), self._overflow.since)
 
     def no_graph(
         self, facts: Pass, findings: list[Finding], step: int, switched_off: Stack | None
     ) -> None:
-        """Backward was called on a loss with no graph. `switched_off` is set if gradients are off."""
+        """The loss had no graph. `switched_off` is set if gradients are still off."""
         causes = [
             f for f in findings if f.code in CUTS or (f.code == "frozen" and f.severity == "error")
         ]
@@ -175,6 +177,11 @@ class Ledger:
             name for found in settled if found.severity != "info" for name in found.subjects
         }
         result = list(settled)
+        if any(
+            careers[name].optimizers and not careers[name].reached
+            for name in self._missing.keys() & careers
+        ):
+            loop = replace(loop, wasted=[])  # a pass that is cut off from its aim is of no use
         for found in loop_rules.check(loop):
             symptom = found.code in ("not-in-optimizer", "unregistered", "no-update", "non-leaf")
             if not (symptom and found.subjects and explained.issuperset(found.subjects)):
@@ -220,7 +227,9 @@ def _expected(career: Career, found: Finding, loop: Loop, wrong_model: bool) -> 
         return False
     model_is_used = any(other.reached for other in loop.careers if other.model == career.model)
     if not any(optimizer.steps for optimizer in loop.optimizers) and not career.optimizers:
-        return not loop.optimizers and (career.model is not None or found.code in CUTS)
+        return not loop.optimizers and (
+            found.code in CUTS or (career.model is not None and model_is_used)
+        )
     if found.code == "unused" and not model_is_used and wrong_model:
         return False  # the optimizer holds another model than the one that runs
     return any(optimizer.steps for optimizer in career.optimizers) or (
@@ -234,7 +243,7 @@ def _skipped_by_chance(suspects: dict[str, _Suspect], loop: Loop) -> set[str]:
     def family(name: str) -> str:
         return re.sub(r"\d+", "#", name)
 
-    fickle = {family(career.name) for career in loop.careers if career.reached and career.skipped}
+    fickle = {family(c.name) for c in loop.careers if c.reached and c.name in loop.gradientless}
     return {
         name
         for name, suspect in suspects.items()

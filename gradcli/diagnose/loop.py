@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import dropwhile
 
 from gradcli.diagnose.flow import Flow
 from gradcli.diagnose.source import found_at, op_text, site
 from gradcli.diagnose.watched import why_none
-from gradcli.facts import Career, GradRead, Loop, OptimizerRecord, Stack
+from gradcli.facts.loop import Career, GradRead, Loop, OptimizerRecord
+from gradcli.facts.passes import Stack, in_forward
 from gradcli.report.model import Finding
 from gradcli.report.names import say
 
@@ -53,7 +55,9 @@ def _not_in_optimizer(loop: Loop) -> Iterator[Finding]:
         o.steps for o in loop.optimizers
     ):
         return
-    left_out = [c for c in _unmoved(loop) if not c.optimizers and (c.passes > 1 or _in_forward(c))]
+    left_out = [
+        c for c in _unmoved(loop) if not c.optimizers and (c.passes > 1 or _built_in_forward(c))
+    ]
     trained = {career.model for career in loop.careers if career.optimizers or career.moved}
 
     def fixed_function(career: Career) -> bool:
@@ -64,7 +68,7 @@ def _not_in_optimizer(loop: Loop) -> Iterator[Finding]:
     ):
         first = group[0]
         stack, note = _omission(loop, first)
-        code = "unregistered" if _in_forward(first) else "not-in-optimizer"
+        code = "unregistered" if _built_in_forward(first) else "not-in-optimizer"
         message = (
             say(names, "gets", "get")
             + " gradients, and nothing updates "
@@ -83,20 +87,20 @@ def _not_in_optimizer(loop: Loop) -> Iterator[Finding]:
         yield found
 
 
-def _in_forward(career: Career) -> bool:
-    return career.model is not None and any(
-        frame.function == "forward" for frame in career.assigned
-    )
+def _built_in_forward(career: Career) -> bool:
+    return career.model is not None and in_forward(career.assigned)
 
 
 def _omission(loop: Loop, career: Career) -> tuple[Stack, str]:
     """The likeliest line at which a parameter was left out."""
-    if _in_forward(career):
+    if _built_in_forward(career):
         return career.assigned, "it is created in the forward pass, after the optimizer was"
     if not loop.optimizers:
         return career.assigned, "the script updates other parameters by hand, and not these"
     if career.assigned and all(career.order > optimizer.order for optimizer in loop.optimizers):
-        return career.assigned, "it was created here, after the optimizer had taken its parameters"
+        built = tuple(dropwhile(lambda frame: frame.function == "__init__", career.assigned))
+        note = "it was created here, after the optimizer had taken its parameters"
+        return built or career.assigned, note
 
     def suspicion(optimizer: OptimizerRecord) -> tuple[bool, ...]:
         held = [other for other in loop.careers if optimizer in other.optimizers]
@@ -217,7 +221,7 @@ def _no_update(loop: Loop) -> Iterator[Finding]:
                 "raise it, or freeze these parameters",
             )
         if career.dtype in HALF_PRECISION:
-            note = f"at a learning rate of {last:g}, each update is too small for {career.dtype} and is rounded away"
+            note = f"at a learning rate of {last:g}, {career.dtype} rounds each update away"
             return (
                 optimizer.created,
                 note,
@@ -231,7 +235,7 @@ def _no_update(loop: Loop) -> Iterator[Finding]:
             )
         return None
 
-    reasons = {career: found for career in _unmoved(loop) if (found := reason(career))}
+    reasons = {career: why for career in _unmoved(loop) if (why := reason(career))}
     for group, names in _grouped(reasons, lambda c: (site(reasons[c][0]), reasons[c][2])):
         stack, note, help = reasons[group[0]]
         message = say(names, "gets gradients and never moves", "get gradients and never move")

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import enclosing, found_at, location, op_text, site
-from gradcli.facts import Parameter, Stack, Value
+from gradcli.facts.passes import Parameter, Stack, Value
 from gradcli.report.model import Finding
 from gradcli.report.names import common_module, parent, say
 
@@ -173,7 +173,7 @@ def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Finding
 def _lucky(flow: Flow, parameters: list[Parameter], _: None) -> Finding:
     notes = [
         "a branch was skipped at random, and got its gradient on a retry",
-        "DistributedDataParallel waits for every gradient, so it must be told that some are skipped",
+        "DDP waits for every gradient, so it must be told that some are skipped by design",
     ]
     message = _headline(parameters) + " in this pass"
     return found_at((), "unused", message, severity="info", notes=notes, help="")

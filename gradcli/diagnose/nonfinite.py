@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gradcli.diagnose import gradients
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import found_at, op_text, site, value_text
 from gradcli.errors import shape_text
-from gradcli.facts import Health, Node, Pass, Value
+from gradcli.facts.passes import Health, Node, Pass, Value
 from gradcli.report.model import Finding
 from gradcli.report.names import say
 
@@ -86,7 +86,8 @@ def check(flow: Flow) -> Iterator[Finding]:
         births = causes.get(parameter.value, []) if parameter.value else []
         # Once the loss is spoilt, what backward makes of it is a consequence.
         in_forward = [birth for birth in births if birth.node is None and _bad(birth.value)]
-        for birth in in_forward or ([of_loss] if of_loss else births) or [None]:  # type: ignore[list-item]
+        blamed: Sequence[Birth | None] = in_forward or ([of_loss] if of_loss else births)
+        for birth in blamed or [None]:
             names = groups.setdefault(birth and site(birth.value.stack), (birth, []))[1]
             if names[-1:] != [parameter.name]:
                 names.append(parameter.name)

@@ -9,7 +9,7 @@ from typing import Any
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import found_at, op_text, site
 from gradcli.errors import count
-from gradcli.facts import Stack, Stray, Value
+from gradcli.facts.passes import Stack, Stray, Value
 from gradcli.report.model import Finding
 from gradcli.report.names import say
 

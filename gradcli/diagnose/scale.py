@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gradcli.diagnose.flow import Flow
 from gradcli.diagnose.source import found_at
-from gradcli.facts import Parameter, Value
+from gradcli.facts.passes import Parameter, Value
 from gradcli.report.model import Finding
 from gradcli.report.names import parent, say
 

@@ -8,7 +8,7 @@ from collections import Counter
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import location, op_text
 from gradcli.errors import listing
-from gradcli.facts import Pass, Value, Watched
+from gradcli.facts.passes import Pass, Value, Watched
 from gradcli.report.model import TensorRow
 
 ELEMENTWISE = frozenset(
@@ -79,8 +79,8 @@ def _notes(flow: Flow, watched: Watched, passes: int) -> list[str]:
     for user in flow.consumers[value]:
         if user.op.strip("_") in ELEMENTWISE and math.prod(user.shape) > math.prod(value.shape):
             notes.append(
-                f"it was broadcast from {tuple(value.shape)} to {tuple(user.shape)} by {_at(user)}, "
-                "and its gradient is summed back to its own shape"
+                f"it was broadcast from {tuple(value.shape)} to {tuple(user.shape)} "
+                f"by {_at(user)}, and its gradient is summed back to its own shape"
             )
             break
     return notes
@@ -110,7 +110,8 @@ def why_none(flow: Flow, value: Value, floating: bool = True) -> str:
         f": it is a sibling of {listing(read[:1]) or 'what the loss reads'}, not its ancestor. "
     )
     if value.op in ("stack", "cat"):
-        reason += f"The {len(fed)} values that it was {'stacked' if value.op == 'stack' else 'joined'} from do have gradients"
+        how = "stacked" if value.op == "stack" else "joined"
+        reason += f"The {len(fed)} values that it was {how} from do have gradients"
     else:
         reason += f"What {op_text(value.op)} made it from does have a gradient"
     names = Counter(name for source in fed for name in source.variables)

@@ -9,7 +9,7 @@ from gradcli.diagnose import gradients
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import found_at, op_text, site, value_text
 from gradcli.errors import listing
-from gradcli.facts import Node, Parameter, Value
+from gradcli.facts.passes import Node, Parameter, Value
 from gradcli.report.model import Finding
 from gradcli.report.names import say
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradcli.capture import private
-from gradcli.capture.census import Member
+from gradcli.capture.census import Census, Member
 from gradcli.capture.identity import IdentityMap
-from gradcli.capture.recorder import Recorder
-from gradcli.capture.stats import measure
+from gradcli.capture.intercept import BackwardCall
+from gradcli.capture.stats import all_finite, measure
 from gradcli.diagnose.flow import reach
-from gradcli.facts import Parameter, Pass, Value
+from gradcli.facts.passes import Parameter, Pass, Value
 from gradcli.report.model import GradStats, ParameterRow
 
 REMEMBERED = 3  # forward passes: a GAN's generator runs one backward before its own
@@ -24,28 +24,10 @@ REMEMBERED = 3  # forward passes: a GAN's generator runs one backward before its
 @dataclass
 class Audit:
     members: list[Member]
-    before: dict[int, tuple[int, int]]  # each gradient's identity and version
-    in_graph: set[int]
     traced: bool
-
-
-def graph_leaves(roots: list[Tensor], recorder: Recorder) -> list[Tensor]:
-    """The tensors that backward can reach; if there is no graph, those that the trace has seen."""
-    pending = [node for root in roots if (node := root.grad_fn)]
-    if not any(root.requires_grad for root in roots):
-        return [
-            t
-            for t, value in recorder.tracer.known.items()
-            if value.leaf and value.live and not value.parameter
-        ]
-    seen, leaves = set(pending), []
-    while pending:
-        for child, _ in pending.pop().next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
-                leaves += [child.variable] if hasattr(child, "variable") else []
-    return leaves
+    in_graph: set[int] = field(default_factory=set)
+    stamps: dict[int, tuple[int, int]] = field(default_factory=dict)  # of each `.grad` before
+    rows: list[ParameterRow] = field(default_factory=list)  # after
 
 
 def _stamp(grad: Tensor) -> tuple[int, int]:
@@ -53,12 +35,12 @@ def _stamp(grad: Tensor) -> tuple[int, int]:
 
 
 class Auditor:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, census: Census) -> None:
+        self.census, self.recorder = census, census.recorder
         self.compiled = False
-        self.first_compiled_call: tuple[nn.Module, Any, Any] | None = None
+        self.first_compiled_call: tuple[nn.Module, Any] | None = None
+        self.early: dict[int, GradStats] = {}  # gradients that were used up during backward
         self._windows: deque[list[Value]] = deque(maxlen=REMEMBERED)
-        self._first_window = True
         self._points: IdentityMap[Tensor, bool] = IdentityMap()
 
     def differentiated_at(self, tensors: list[Tensor]) -> None:
@@ -70,124 +52,113 @@ class Auditor:
         self.compiled = True
         module = getattr(model, "__self__", model)
         if (
-            self.first_compiled_call is None
+            not self.first_compiled_call
             and isinstance(module, nn.Module)
             and torch.is_grad_enabled()
         ):
             copies = private.map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
-            self.first_compiled_call = (module, *copies)
+            self.first_compiled_call = module, copies
 
-    def before(self, members: list[Member], leaves: list[Tensor], traced: bool) -> Audit:
-        leaf_members = [member for member in members if member.tensor.is_leaf]
-        stamps = {
-            id(m.tensor): _stamp(m.tensor.grad) for m in leaf_members if m.tensor.grad is not None
-        }
-        return Audit(members, stamps, set(map(id, leaves)), traced)
+    def leaves(self, roots: list[Tensor]) -> list[Tensor]:
+        """The tensors that backward can reach; with no graph, the bare ones in the trace."""
+        if not any(root.requires_grad for root in roots):
+            known = self.recorder.tracer.known.items()
+            return [t for t, value in known if value.leaf and value.live and not value.parameter]
+        pending = [node for root in roots if (node := root.grad_fn)]
+        seen, leaves = set(pending), []
+        while pending:
+            for child, _ in pending.pop().next_functions:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    pending.append(child)
+                    leaves += [child.variable] if hasattr(child, "variable") else []
+        return leaves
 
-    def after(
-        self,
-        audit: Audit,
-        roots: list[Tensor],
-        scale: float,
-        returned: dict[int, Tensor | None] | None,
-        early: dict[int, GradStats],
-        updated: set[str],
-        no_graph: bool,
-    ) -> tuple[Pass, dict[str, ParameterRow], list[Member]]:
-        """The facts, a row for every parameter, and the members that got a gradient."""
-        recorder = self.recorder
-        members = [member for member in audit.members if member.tensor.is_leaf]
-        grads = {id(m.tensor): m.tensor.grad for m in members} if returned is None else returned
+    def glance(self, call: BackwardCall) -> bool:
+        """Whether the loss and the gradients are finite: all that an ordinary step pays for."""
+        if self.census.outdated:
+            self.census.take(self.leaves(call.roots))
+        grads = [grad for grad in (call.returned or {}).values() if grad is not None]
+        for tensor, career in self.census.careers.items() if call.returned is None else ():
+            if tensor.is_leaf and (grad := tensor.grad) is not None:
+                career.reached = True
+                grads.append(grad)
+        if any(stats.status == "non-finite" for stats in self.early.values()):
+            return False
+        return all_finite([*grads, *(root.detach() for root in call.roots)])
+
+    def before(self, leaves: list[Tensor], traced: bool) -> Audit:
+        members = self.census.take(leaves)
+        held = [member.tensor for member in members if member.tensor.is_leaf]
+        stamps = {id(tensor): _stamp(tensor.grad) for tensor in held if tensor.grad is not None}
+        return Audit(members, traced, set(map(id, leaves)), stamps)
+
+    def after(self, audit: Audit, call: BackwardCall, updated: set[str]) -> Pass:
+        """`updated` names the parameters whose optimizer is done for this step."""
+        strays = [member.entry for member in audit.members if member.stray]
+        audit.members = [member for member in audit.members if member.tensor.is_leaf]
+        grads = call.returned or {id(m.tensor): m.tensor.grad for m in audit.members}
         fresh = {
             key: grad
             for key, grad in grads.items()
-            if grad is not None
-            and not no_graph
-            and (returned or audit.before.get(key) != _stamp(grad))
+            if grad is not None and call.has_graph and audit.stamps.get(key) != _stamp(grad)
         }
-        stats = early | dict(
-            zip(fresh, measure(list(fresh.values()), recorder.watcher.values, scale))
-        )
+        measured = measure(list(fresh.values()), self.recorder.watcher.values, call.scale)
+        stats = self.early | dict(zip(fresh, measured))
 
-        rows, parameters, reached = {}, [], []
-        for member in members:
-            career, grad = member.career, stats.get(id(member.tensor))
-            parameter = recorder.parameter(member.entry, grad, member.twin)
-            parameter.hidden |= self.compiled
-            rows[career.name] = parameter.row
-            # FSDP holds gradients back while it accumulates.
-            career.reached |= grad is not None or (
-                member.twin is not None and id(member.twin) in audit.in_graph
-            )
-            career.data |= career.model is None and self._is_data(member, parameter)
-            reached += [member] if grad else []
-            excused = career.name in updated or (
-                career.reached and not (no_graph or member.must_arrive)
-            )
-            if (
-                member.stray
-                or career.data
-                or (parameter.row.status == "none" and (excused or returned))
-            ):
-                parameter = (
-                    _beyond_doubt(parameter) if parameter.row.status != "non-finite" else parameter
-                )
-            elif not audit.traced:
-                parameter = replace(parameter, value=None, hidden=True)
-            if not member.stray or parameter.row.status == "non-finite":
+        parameters = []
+        for member in audit.members:
+            parameter = self._parameter(audit, member, stats.get(id(member.tensor)))
+            career, status = member.career, parameter.row.status
+            needed = not career.reached or member.must_arrive or not call.has_graph
+            excused = career.name in updated or not needed or call.returned is not None
+            if status != "non-finite" and (career.data or (status == "none" and excused)):
+                # The diagnosis should know it as a parameter, and find nothing to explain.
+                parameter.row = replace(parameter.row, status="ok", grad=None)
+            if not member.stray or status == "non-finite":
                 parameters.append(parameter)
 
-        scalar = all(root.numel() == 1 and not root.is_complex() for root in roots) and roots
-        loss = (
-            sum(private.local_part(root).item() for root in roots) / (scale or 1.0)
-            if scalar
-            else None
-        )
-        facts = recorder.facts(roots, loss, parameters)
+        facts = self.recorder.facts(call.roots, call.loss, parameters)
+        facts.training = any(member.career.training for member in audit.members)
+        if call.error and call.has_graph:
+            facts.failure = self.recorder.failure(call.error)
         if audit.traced:
             self._widen(facts)
-            facts.strays = [s for m in audit.members if m.stray and (s := recorder.stray(m.entry))]
+            facts.strays = list(filter(None, map(self.recorder.stray, strays)))
+            with self.recorder.mode_off():
+                facts.disagreements = self.recorder.disagreements()
         else:
             facts.values, facts.nodes, facts.watched = [], [], []
-        facts.training = any(member.career.training for member in members)
-        return facts, rows, reached
+        return facts
+
+    def _parameter(self, audit: Audit, member: Member, grad: GradStats | None) -> Parameter:
+        career = member.career
+        parameter = self.recorder.parameter(member.entry, grad, member.twin)
+        audit.rows.append(parameter.row)
+        # FSDP holds gradients back while it accumulates.
+        career.reached |= grad is not None or id(member.twin) in audit.in_graph
+        career.data |= career.model is None and self._is_data(member, parameter)
+        parameter.hidden |= self.compiled or not audit.traced
+        parameter.value = parameter.value if audit.traced else None
+        return parameter
 
     def _is_data(self, member: Member, parameter: Parameter) -> bool:
         """A bare tensor that requires a gradient may be an input, as in a physics loss."""
         if member.career.optimizers or isinstance(member.tensor, nn.Parameter):
             return False
-        fed = (
-            v for v in self.recorder.tracer.values if v.sources and v.sources[0] is parameter.value
-        )
-        return bool(self._points.get(member.tensor)) or any(
-            value.module or any(frame.function == "forward" for frame in value.stack)
-            for value in fed
-        )
+        values = self.recorder.tracer.values
+        fed = (value for value in values if value.sources[:1] == (parameter.value,))
+        return bool(self._points.get(member.tensor)) or any(value.in_a_model for value in fed)
 
     def _widen(self, facts: Pass) -> None:
         """Take in the forward passes before this one, and leave out the script's set-up."""
         values = facts.values
-        if self._first_window:
-            self._first_window = False
-            running = (
-                i
-                for i, v in enumerate(values)
-                if v.module or any(f.function == "forward" for f in v.stack)
-            )
-            values = values[next(running, 0) :]
+        if not self._windows:
+            values = values[next((i for i, v in enumerate(values) if v.in_a_model), 0) :]
             facts.start = values[0].time if values else facts.start
         self._windows.append(values)
         facts.values = [value for window in self._windows for value in window]
         facts.forward_end = self.recorder.tracer.time
-        # Validation passes bind the same variables, with gradients off and no loss to reach.
-        feeding = (
-            reach(facts.roots, lambda value: value.sources * (value.time >= facts.start))
-            if facts.watched
-            else {}
-        )
-        facts.watched = [row for row in facts.watched if row.value.live or row.value in feeding]
-
-
-def _beyond_doubt(parameter: Parameter) -> Parameter:
-    """Known to the diagnosis as a parameter, with nothing to be explained in this pass."""
-    return replace(parameter, row=replace(parameter.row, status="ok", grad=None))
+        if facts.watched:  # validation binds the same variables, with no loss for them to reach
+            feeding = reach(facts.roots, lambda v: v.sources if v.time >= facts.start else ())
+            facts.watched = [row for row in facts.watched if row.value.live or row.value in feeding]

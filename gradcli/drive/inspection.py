@@ -23,7 +23,7 @@ from gradcli.diagnose.watched import tensor_rows
 from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
 from gradcli.errors import GradcliError
-from gradcli.facts import Parameter, Pass
+from gradcli.facts.passes import Parameter, Pass
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job, blamed_on, load_job
 from gradcli.load.optimizers import load_optimizer
@@ -221,7 +221,8 @@ class Inspection:
 
         with self._aside():
             before.restore()
-            again = Batch(*private.map_tensors(switched, (batch.args, batch.kwargs)), batch.target)
+            args, kwargs = private.map_tensors(switched, (batch.args, batch.kwargs))
+            again = Batch(args, kwargs, batch.target)
             for row in tensor_rows(self.passes.traced(again, probed=False), self.spec.passes):
                 if row.kind == "input" and row.name in wanted:
                     row.notes.append(

@@ -15,7 +15,7 @@ from gradcli.capture.boundary import outermost
 from gradcli.drive.inspection import Progress, loaded, recorder_for
 from gradcli.drive.passes import Passes
 from gradcli.errors import GradcliError, listing, shape_text, suggest
-from gradcli.facts import Watched
+from gradcli.facts.passes import Watched
 from gradcli.load.batches import Batch
 from gradcli.load.usercode import users_errors
 from gradcli.report.jacobian import Jacobian

@@ -15,7 +15,7 @@ from gradcli.capture.inventory import Entry
 from gradcli.capture.recorder import Recorder
 from gradcli.capture.stats import measure
 from gradcli.errors import GradcliError
-from gradcli.facts import Failure, Pass, Value
+from gradcli.facts.passes import Failure, Parameter, Pass, Value
 from gradcli.load.batches import Batch
 from gradcli.load.hints import forward_error
 from gradcli.load.job import Job
@@ -154,11 +154,9 @@ class Passes:
                     hooks.callback(tensor.register_post_accumulate_grad_hook(arrived).remove)
             yield early
 
-    def _parameters(self, early: dict[int, GradStats]) -> list[Any]:
-        held = [entry.tensor for entry in self.entries if entry.tensor.grad is not None]
-        stats = early | dict(
-            zip(map(id, held), measure([t.grad for t in held], self.job.spec.values))
-        )
+    def _parameters(self, early: dict[int, GradStats]) -> list[Parameter]:
+        held = {id(e.tensor): e.tensor.grad for e in self.entries if e.tensor.grad is not None}
+        stats = early | dict(zip(held, measure(list(held.values()), self.job.spec.values)))
         return [
             self.recorder.parameter(entry, stats.get(id(entry.tensor))) for entry in self.entries
         ]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from gradcli.report.model import Step
-
 ALWAYS_TRACED = 10
 MOST_TRACED = 100
 MOST_TRACED_PASSES = 400
+MOST_OPS_IN_A_PASS = 300_000  # past this, as in a long evaluation, tracing waits for a backward
 OPS_BUDGET = 30_000  # beyond the first steps, tracing goes on only while it has been cheap
 ELEMENTS_BUDGET = 50_000_000
 AUDIT_EVERY = 250
 AUDIT_LENGTH = 3  # it takes two updates and a backward to see a stale gradient
-MOST_ROWS = 20_000
+MOST_AUDITED_PASSES = 1000  # in one step, for a loop that never updates
 
 
 class Schedule:
@@ -37,30 +36,6 @@ class Schedule:
         early = step < self.traced_until and self.passes < MOST_TRACED_PASSES
         return early or self.trace_step in (step, step + 1)
 
-    def audits(self, step: int) -> bool:
-        return (
-            step < self.traced_until
-            or step % AUDIT_EVERY < AUDIT_LENGTH
-            or step + 1 == self.max_steps
-        )
-
-
-class History:
-    """The recorded steps, thinned so that their number stays bounded."""
-
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.pinned: set[int] = set(range(ALWAYS_TRACED))
-
-    def add(self, step: Step, pin: bool) -> None:
-        self.steps.append(step)
-        if pin and len(self.pinned) < 2 * ALWAYS_TRACED:
-            self.pinned.add(step.step)
-        rows = len(step.parameters) + len(step.tensors)
-        if len(self.steps) > max(
-            3 * ALWAYS_TRACED, min(2 * MOST_TRACED, MOST_ROWS // max(rows, 1))
-        ):
-            # Drop the step whose neighbours are closest, which keeps the rest evenly spread.
-            numbers = [each.step for each in self.steps]
-            loose = [i for i in range(1, len(numbers) - 1) if numbers[i] not in self.pinned]
-            del self.steps[min(reversed(loose), key=lambda i: numbers[i + 1] - numbers[i - 1])]
+    def audits(self, step: int, passes: int) -> bool:
+        sampled = step % AUDIT_EVERY < AUDIT_LENGTH or step + 1 == self.max_steps
+        return (step < self.traced_until or sampled) and passes < MOST_AUDITED_PASSES

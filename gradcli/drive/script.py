@@ -42,19 +42,10 @@ class Script:
                 f"no module named `{words[0]}`", "name it as you would for `python -m`"
             )
 
-    @contextmanager
-    def as_main(self) -> Iterator[None]:
-        """Put back only where gradcli is a guest in the process; exit handlers may need these."""
-        saved = sys.argv, list(sys.path), sys.modules["__main__"]
+    def execute(self) -> None:
+        """The process stays the script's afterwards, for the sake of its exit handlers."""
         sys.argv = list(self.words)
         sys.path[: int(not getattr(sys.flags, "safe_path", False))] = [self.folder]
-        try:
-            yield
-        finally:
-            if saved[0][1:2] != ["run"]:
-                sys.argv, sys.path[:], sys.modules["__main__"] = saved
-
-    def execute(self) -> None:
         if self.as_module:
             runpy.run_module(self.words[0], run_name="__main__", alter_sys=True)
             return

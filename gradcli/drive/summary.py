@@ -36,7 +36,7 @@ def training_report(
     finished: bool = False,
 ) -> Report:
     """`rerun` says how to trace step `{}`. `finished` means that the loop ran to its end."""
-    steps = training.history.steps + list(filter(None, [training.current()]))
+    steps = training.steps.recorded()
     findings = []
     for found in training.findings(final, finished):
         if found.code == "backward-error" and finished:
@@ -46,16 +46,14 @@ def training_report(
             and found.severity != "info"
             and not _placed(found)
         ):
-            found = replace(
-                found,
-                help=f"this step was not traced; for the cause, {rerun.replace('{}', str(found.step), 1)}",
-            )
+            how = rerun.replace("{}", str(found.step), 1)
+            found = replace(found, help=f"this step was not traced; for the cause, {how}")
         findings.append(found)
     if training.auditor.compiled:
         findings = _behind_compile(training, findings, final)
     allowed = apply_allowances(findings, list(allow), steps[-1].parameters if steps else [])
     counts = {
-        "steps": training.step.number + bool(training.step.passes),
+        "steps": training.steps.count,
         "backward_passes": training.passes,
         "scaler_skips": training.scaler_skips,
     }
@@ -63,7 +61,7 @@ def training_report(
         source | counts | provenance(),
         steps,
         [found for found in allowed if final or found.code != "unmatched-allow"],
-        _skipped(training, counts["steps"], final),
+        _skipped(training, final),
         complete=bool(steps) and not training.recorder.tracer.faults,
         backward_raised=training.backward_raised and not finished,
     )
@@ -77,7 +75,7 @@ def _placed(found: Finding) -> bool:
     )
 
 
-def _skipped(training: Training, steps: int, final: bool) -> list[str]:
+def _skipped(training: Training, final: bool) -> list[str]:
     recorder = training.recorder
     notes = [
         f"an observer failed, so findings may be missing: {fault}"
@@ -86,18 +84,19 @@ def _skipped(training: Training, steps: int, final: bool) -> list[str]:
     notes += recorder.skipped
     if not training.passes:
         notes.append("no backward pass was seen in this process, so nothing was checked")
-    elif not training.history.steps and not training.current():
+    elif not training.steps.recorded():
         notes.append(
             "no backward pass reached a parameter that could be named, so nothing was checked"
         )
-    traced = training.traced_steps + training.step.traced
+    traced, steps = training.steps.traced, training.steps.count
     if training.passes and traced < steps:
         notes.append(
-            f"{traced} of {count(steps, 'step')} were traced; the rest were sampled, and each checked for NaN and Inf"
+            f"{traced} of {count(steps, 'step')} were traced; "
+            "the rest were sampled, and each was checked for NaN and Inf"
         )
     if training.scaler_skips:
         notes.append(
-            f"the GradScaler skipped {count(training.scaler_skips, 'step')} whose gradients overflowed"
+            f"the GradScaler skipped {count(training.scaler_skips, 'step')} after an overflow"
         )
     if training.auditor.compiled:
         notes.append("compiled code was not traced inside; TORCHDYNAMO_DISABLE=1 runs it eagerly")
@@ -116,7 +115,7 @@ def _behind_compile(training: Training, findings: list[Finding], final: bool) ->
     findings = [found for found in findings if found not in vague]
     if not final:
         return findings
-    model, args, kwargs = training.auditor.first_compiled_call
+    model, (args, kwargs) = training.auditor.first_compiled_call
     careers = {e.name: training.census.careers.get(e.tensor) for e in inventory.parameters(model)}
     open_names = {name for found in vague for name in found.subjects}
     spec = Spec(mode="train")

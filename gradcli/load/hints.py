@@ -21,7 +21,9 @@ HINTS = {
         "in train mode a normalisation needs more than one value per channel: "
         "use a batch of 2 or a larger image, or --mode eval"
     ),
-    r"Wrong image (height|width)|doesn't match model": "this model takes one image size: pass that with --input",
+    r"Wrong image (height|width)|doesn't match model": (
+        "this model takes one image size: pass that with --input"
+    ),
     r"(Kernel size can't be greater|[Oo]utput size is too small|Output size is too small)": (
         "the input is too small for this layer: pass a larger image with --input"
     ),
@@ -44,7 +46,10 @@ HINTS = {
         "use a smaller input, or --device meta to check the structure alone"
     ),
 }
-NEEDS_VALUES = r"meta tensor|[Mm]eta kernel|'Meta' backend|device meta|DataDependent|DynamicOutputShape|fake ?tensor|tensor subclasses"
+NEEDS_VALUES = (
+    r"meta tensor|meta kernel|'Meta' backend|device meta|DataDependent|DynamicOutputShape"
+    r"|fake ?tensor|tensor subclasses"
+)
 
 
 def forward_error(error: BaseException, model: nn.Module, on_meta: bool) -> GradcliError:

@@ -60,7 +60,7 @@ class Loss:
         if not tensors:
             raise GradcliError(
                 f"the model returns no tensor, but {nest.sketch(output)}",
-                "return the result from `forward`, or pick it out with --output or --loss FILE.py:FUNCTION",
+                "return a tensor from `forward`, or pick one out with --output or --loss",
             )
         tensors = [_real(tensor) for tensor in tensors]
         if spec.loss == "auto":

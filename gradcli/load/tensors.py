@@ -58,8 +58,8 @@ class Maker:
         self.room -= size
         if self.room < 0:
             raise GradcliError(
-                f"an input of {shape_text(shape)} needs {size / 2**30:,.1f} GiB, and inputs may take "
-                f"a quarter of this machine's {devices.memory() / 2**30:.0f} GiB of memory",
+                f"an input of {shape_text(shape)} needs {size / 2**30:,.1f} GiB, and inputs "
+                f"may take a quarter of the {devices.memory() / 2**30:.0f} GiB of memory",
                 "use a smaller shape, or --device meta to check the structure alone",
             )
         if dtype is torch.bool:

@@ -16,7 +16,7 @@ from gradcli.capture import sites
 from gradcli.capture.patching import patched
 from gradcli.diagnose.source import location
 from gradcli.errors import GradcliError, suggest
-from gradcli.facts import Frame
+from gradcli.facts.passes import Frame
 from gradcli.report.disk import require_file
 
 MAX_FRAMES = 8
@@ -53,9 +53,10 @@ def users_errors(doing: str, help: str = "") -> Iterator[None]:
         parses = any(
             "argparse" in entry.filename for entry in traceback.extract_tb(stop.__traceback__)
         )
+        act = "parses command-line arguments, and exits" if parses else "calls `sys.exit`"
         raise GradcliError(
-            f"{doing} {'parses command-line arguments, and exits' if parses else 'calls `sys.exit`'}",
-            'move that code under `if __name__ == "__main__":`, or watch the script with `gradcli run`',
+            f"{doing} {act}",
+            'move that code under `if __name__ == "__main__":`, or use `gradcli run`',
             frames_of(stop),
         ) from None
     except Exception as error:

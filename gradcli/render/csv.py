@@ -33,9 +33,10 @@ def report(result: Report, view: View) -> str:
         kind, occurrence = getattr(row, "kind", "parameter"), getattr(row, "occurrence", None)
         return [row.name, shape_text(row.shape), row.status, *figures, step, kind, occurrence]
 
-    rows = [
-        cells(s.step, row) for s in result.steps for row in (*view.rows(s.parameters), *s.tensors)
-    ]  # type: ignore[arg-type]
+    rows = []
+    for step in result.steps:
+        rows += [cells(step.step, row) for row in view.rows(step.parameters)]
+        rows += [cells(step.step, row) for row in step.tensors]
     return _csv([("name", "shape", "status", *FIGURES, "step", "kind", "occurrence"), *rows])
 
 

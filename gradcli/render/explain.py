@@ -46,8 +46,8 @@ def findings_page() -> str:
     blocks = [
         "# Findings",
         "<!-- Written by scripts/findings-page from gradcli/report/catalogue.yaml. -->",
-        "`gradcli explain CODE` prints the same entries. In each example, the `-` lines are the bug and\n"
-        "the `+` lines its fix; `import torch` and `from torch import nn` are assumed.",
+        "`gradcli explain CODE` prints the same entries. In each example, the `-` lines are the\n"
+        "bug and the `+` lines its fix; `import torch` and `from torch import nn` are assumed.",
         "| code | severity | meaning |\n| --- | --- | --- |\n"
         + "\n".join(f"| [`{e.code}`](#{e.code}) | {e.severity} | {e.summary} |" for e in entries),
     ]

@@ -124,7 +124,7 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
     step = result.steps[-1] if result.steps else None
     columns = ("tensor", "occurrence", "place", "shape", "norm", "status", "notes")
     return {
-        "title": f"gradcli: {result.source.get('model') or result.source.get('script') or 'report'}",
+        "title": f"gradcli: {words.subject(result)}",
         "verdict": words.verdict(result, view),
         "good": words.passed(result, view) and not result.failures("warning"),
         "header": words.header(result),

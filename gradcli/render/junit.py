@@ -14,7 +14,7 @@ from gradcli.report.model import Report
 def report(result: Report, view: View) -> str:
     root = Element("testsuites", name="gradcli")
     failing = result.failures("error" if view.fail_on == "never" else view.fail_on)
-    alone = {"name": result.source.get("model") or result.source.get("script") or "gradcli"}
+    alone = {"name": words.subject(result)}
     if not result.complete:
         alone["error"] = "\n".join(result.skipped) or "incomplete"
     for part in result.source.get("parts") or [alone]:

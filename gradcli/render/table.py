@@ -87,7 +87,7 @@ def _parameters(page: Page, result: Report) -> None:
         {row.name: row.norm for row in view.grouped(step.parameters)} for step in result.steps
     ]
     span = log_span((row.grad.rms for row in rows if row.grad), least=3)
-    body = []
+    body: list[list[Cell]] = []
     for row in rows:
         *figures, status = words.cells(row)
         rms = row.grad.rms if row.grad else None

@@ -10,6 +10,7 @@ from gradcli.errors import count, shape_text
 from gradcli.render.view import View, zero_share
 from gradcli.report.compare import Change
 from gradcli.report.model import SEVERITIES, Finding, ParameterRow, Report, TensorRow
+from gradcli.report.names import parent
 
 HEADER = ("script", "model", "input", "target", "loss", "optimizer", "device")
 COLUMNS = ("parameter", "shape", "norm", "rms", "zeros", "status")
@@ -28,6 +29,10 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.2e}" if value and math.isfinite(value) else f"{value:g}"
+
+
+def subject(report: Report) -> str:
+    return str(report.source.get("model") or report.source.get("script") or "report")
 
 
 def header(report: Report) -> dict[str, str]:
@@ -113,10 +118,9 @@ def headline(found: Finding) -> str:
 def subject_lines(found: Finding) -> list[str]:
     """The affected parameters, a module per line."""
     modules = defaultdict(list)
-    for subject in found.subjects if len(found.subjects) > 1 else ():
-        module, _, name = subject.rpartition(".")
-        modules[module].append(name)
-    lines = [f"{module}: " * bool(module) + ", ".join(names) for module, names in modules.items()]
+    for name in found.subjects if len(found.subjects) > 1 else ():
+        modules[parent(name)].append(name)
+    lines = [", ".join(names) for names in modules.values()]
     if len(lines) > MOST_MODULES:
         lines[MOST_MODULES - 1 :] = [f"and {len(lines) - MOST_MODULES + 1} more modules"]
     return lines

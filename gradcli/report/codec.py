@@ -63,7 +63,7 @@ def load_report(path: Path) -> Report:
         raise GradcliError(f"{path} is damaged: it has no format version", remake)
     if version > VERSION:
         raise GradcliError(
-            f"{path} is from a newer gradcli: format version {version}, and this one reads {VERSION}",
+            f"{path} is from a newer gradcli (format version {version})",
             "upgrade gradcli",
         )
     try:

@@ -94,7 +94,8 @@ def pick_step(report: Report, number: int | None, label: str) -> Step:
 def compare(a: Side, b: Side, rtol: float, atol: float) -> Comparison:
     with_tensors = bool(a.dump and b.dump)
     comparer = _Comparer(a, b, rtol, atol)
-    parameters = comparer.changes(*_by_name(a.step.parameters, b.step.parameters), with_tensors)
+    old, new = _by_name(a.step.parameters, b.step.parameters)
+    parameters = comparer.changes(old, new, with_tensors)
     tensors = comparer.changes(
         _by_occurrence(a.step.tensors), _by_occurrence(b.step.tensors), False
     )
@@ -220,7 +221,7 @@ def _weight(row: Change) -> tuple[int, float]:
 
 def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
     found = {key: (a.get(key), b.get(key)) for key in SETTINGS if a.get(key) != b.get(key)}
-    spec_a, spec_b = (s["spec"] if isinstance(s.get("spec"), dict) else {} for s in (a, b))
+    spec_a, spec_b = a.get("spec", {}), b.get("spec", {})
     for key in SPEC_SETTINGS:
         if spec_a.get(key) != spec_b.get(key):
             found.setdefault(

@@ -46,7 +46,8 @@ def describe(names: Sequence[str]) -> str:
     if common := common_module([parent(name) for name in names]):
         return f"{total} in `{common}`"
     tops = list(dict.fromkeys(name.partition(".")[0] for name in names))
-    return f"{total} in {listing(tops)}" if len(tops) <= 2 and all(map(parent, names)) else total
+    telling = len(tops) <= 2 and all(map(parent, names)) and not tops[0].isdigit()
+    return f"{total} in {listing(tops)}" if telling else total
 
 
 def say(names: Sequence[str], singular: str, plural: str) -> str:

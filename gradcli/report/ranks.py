@@ -20,7 +20,7 @@ from gradcli.errors import GradcliError
 from gradcli.report.codec import dumps, load_report, report_data
 from gradcli.report.disk import write_text
 from gradcli.report.findings import by_severity, identity
-from gradcli.report.model import Finding, ParameterRow, Report, Step, pooled, total_norm
+from gradcli.report.model import Finding, GradStats, ParameterRow, Report, Step, pooled, total_norm
 
 NEEDS_EVERY_RANK = ("zero-gradient", "vanishing", "no-update")
 """True of a shard or of one rank's batch, these say nothing about the model."""
@@ -126,7 +126,8 @@ def _row(parts: list[ParameterRow]) -> ParameterRow:
             replace(first, shard=False),
         )
     # Under hybrid sharding, the first ranks hold one whole copy and the others repeat it.
-    total, copy = math.prod(first.shape), []
+    total = math.prod(first.shape)
+    copy: list[GradStats] = []
     while grads and sum(grad.size for grad in copy) < total:
         copy.append(grads.pop(0))
     grad = pooled(copy, first.shape)

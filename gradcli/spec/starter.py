@@ -77,7 +77,7 @@ def _moved(value: Any, folder: Path) -> Any:
 
 
 def _signatures(spec: Spec) -> tuple[list[str], list[str]]:
-    """The required arguments of the model's constructor and of its forward, where the source says."""
+    """The required arguments of the constructor and of `forward`, where the source says."""
     match = re.fullmatch(r"(?:fn:)?(.+\.py)(?::(\w+))?", spec.model)
     if not match:
         return [], []

@@ -1,4 +1,4 @@
-"""What `capture` observes and `diagnose` reads: plain records that hold no tensor."""
+"""The facts of one forward and backward pass."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ class Frame(NamedTuple):
 
 Stack = tuple[Frame, ...]
 """The frames outside torch and gradcli, innermost first."""
+
+
+def in_forward(stack: Stack) -> bool:
+    return any(frame.function == "forward" for frame in stack)
+
 
 Cut = Literal["detached", "non-differentiable", "no-grad"]
 
@@ -88,6 +93,10 @@ class Value:
     spent: bool = False  # an earlier backward went through it
     hazard: str = ""  # "sqrt of 0 in 8 of 64 elements"
     module: str = ""  # the class of the torch module that ran the op
+
+    @property
+    def in_a_model(self) -> bool:
+        return bool(self.module) or in_forward(self.stack)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -188,84 +197,3 @@ class Pass:
 
     def with_status(self, status: str) -> list[Parameter]:
         return [parameter for parameter in self.parameters if parameter.row.status == status]
-
-
-@dataclass(eq=False)
-class OptimizerRecord:
-    created: Stack
-    order: int  # of creation, on the same clock as `Career.order`
-    steps: int = 0
-    stepped: Stack = ()
-    scheduler: Stack = ()
-    size: int = 0  # how many parameters it holds
-
-
-class Event(NamedTuple):
-    step: int
-    stack: Stack
-    by_hand: bool = False  # not through `zero_grad`
-
-
-@dataclass(eq=False)
-class Career:
-    """What became of one parameter over the closely observed steps of a training run."""
-
-    name: str
-    dtype: str
-    model: str | None  # the root module that holds it; None for a bare tensor
-    assigned: Stack
-    order: int
-    optimizers: list[OptimizerRecord] = field(default_factory=list)
-    training: bool = True  # its model is in train mode
-    data: bool = False  # a tensor that is differentiated at, not learnt
-    rebuilt: int = 0  # how many untrained tensors had this name before it
-    reached: bool = False  # a backward pass gave it a gradient, if only of zeros
-    skipped: bool = False  # it had no gradient in some step
-    passes: int = 0  # that gave it a gradient other than zeros
-    first: Event | None = None  # the first of those
-    updates: int = 0  # optimizer steps that found a gradient
-    rates: tuple[float, float] | None = None  # the learning rate at the first and last of those
-    moved: bool = False
-    stale: Event | None = None  # a backward that added to a gradient already applied
-    emptied: list[Event] = field(default_factory=list)  # clearings that left an update nothing
-
-
-class Waste(NamedTuple):
-    """A backward pass whose gradients were all cleared unused."""
-
-    step: int
-    cleared: Stack
-    backward: Stack
-    names: list[str]
-
-
-class GradRead(NamedTuple):
-    """A script read `.grad` of a computed tensor, and got None."""
-
-    step: int
-    name: str
-    value: Value
-    stack: Stack
-    retained: bool
-    after: Pass | None  # the latest backward pass since the tensor was made
-
-
-class Bypass(NamedTuple):
-    """A direct call of `forward` on a module that has hooks."""
-
-    step: int
-    module: str
-    stack: Stack
-
-
-@dataclass
-class Loop:
-    """A training run so far."""
-
-    careers: list[Career]
-    optimizers: list[OptimizerRecord]
-    wasted: list[Waste]
-    reads: list[GradRead]
-    bypasses: list[Bypass]
-    traced_steps: int
-    finished: bool  # the script ran to its end

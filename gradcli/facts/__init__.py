@@ -1,0 +1,1 @@
+"""What `capture` observes and `diagnose` reads: plain records that hold no tensor."""
