@@ -52,7 +52,7 @@ def covered(recorder: Recorder) -> Iterator[None]:
 def _rewrapped(op: str, result: Tensor, data: Any) -> Tensor:
     if recorder := _tracing():
         tracer = recorder.tracer
-        with tracer.guarded():
+        with tracer.guard:
             sources = [tracer.value_of(data)] if isinstance(data, Tensor) else []
             tracer.produce(op, sites.here(), result, sources)
     return result
@@ -99,7 +99,7 @@ def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
 
 def record_opaque(tracer: Tracer, op: str, arguments: Any, result: Any) -> None:
     """Record a call that ran out of sight, as if each result came from every argument."""
-    with tracer.guarded():
+    with tracer.guard:
         given = [tensor for _, tensor in nest.tensors(arguments)]
         sources = tuple(map(tracer.value_of, given))
         for _, tensor in nest.tensors(result):
@@ -120,14 +120,14 @@ def _function_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if checkpoint:
         args = (_recomputed(recorder, args[0]), *args[1:])
     given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-    with tracer.guarded():
+    with tracer.guard:
         recorder.function_called(cls, args, kwargs)
     tracer.in_function = "CheckpointFunction" if checkpoint else cls.__name__
     try:
         result = apply(*args, **kwargs)
     finally:
         tracer.in_function = None
-    with tracer.guarded():
+    with tracer.guard:
         sources = [] if checkpoint else [tracer.value_of(tensor) for tensor in given]
         for tensor in result if isinstance(result, tuple) else [result]:
             if isinstance(tensor, Tensor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -37,7 +37,18 @@ class Member:
 class _Model:
     root: nn.Module
     parameters: list[Entry]
-    strays: list[Entry] = field(default_factory=list)
+    strays: list[Entry]
+    twins: dict[int, Tensor]
+
+    @classmethod
+    def of(cls, root: nn.Module) -> _Model:
+        pairs = [pair for module in root.modules() for pair in private.gathered_twins(module)]
+        sharded = {id(whole): shard for shard, whole in pairs}
+        entries = inventory.parameters(root)
+        for entry in entries:  # between forward and backward, FSDP has swapped some
+            entry.tensor = sharded.get(id(entry.tensor), entry.tensor)
+        twins = {id(shard): whole for shard, whole in pairs}
+        return cls(root, entries, inventory.strays(root), twins)
 
 
 class Census:
@@ -102,12 +113,7 @@ class Census:
                 holders.setdefault(id(tensor), []).append(record)
                 active[id(tensor)] = tensor
         everything = self._models()
-        twins = {
-            id(sharded): whole
-            for model in everything
-            for module in model.root.modules()
-            for sharded, whole in private.gathered_twins(module)
-        }
+        twins = {key: twin for model in everything for key, twin in model.twins.items()}
         members: dict[int, Member] = {}
         models = self._relevant(everything, active)
         for model in models:
@@ -140,7 +146,7 @@ class Census:
             id(child) for module in modules for child in private.registries(module)[2].values()
         }
         roots = [module for module in modules if id(module) not in inner]
-        return [_Model(root, inventory.parameters(root), inventory.strays(root)) for root in roots]
+        return list(map(_Model.of, roots))
 
     def _relevant(self, models: list[_Model], active: dict[int, Tensor]) -> list[_Model]:
         """Not an averaged copy, nor a module that only shares or is held by another."""

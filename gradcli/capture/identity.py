@@ -14,7 +14,7 @@ class IdentityMap(Generic[K, V]):
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
-        self._sweep_at = 1024
+        self._sweep_at = 64
         _maps.add(self)
 
     def get(self, key: K) -> V | None:
@@ -24,12 +24,12 @@ class IdentityMap(Generic[K, V]):
     def __setitem__(self, key: K, value: V) -> None:
         self._entries[id(key)] = (weakref.ref(key), value)
         if len(self._entries) > self._sweep_at:
-            self.items()
+            self._entries = {k: e for k, e in list(self._entries.items()) if e[0]() is not None}
+            self._sweep_at = 64 + 2 * len(self._entries)
 
     def items(self) -> list[tuple[K, V]]:
-        self._entries = {k: entry for k, entry in self._entries.items() if entry[0]() is not None}
-        self._sweep_at = 1024 + 2 * len(self._entries)
-        return [(key, value) for ref, value in self._entries.values() if (key := ref()) is not None]
+        entries = list(self._entries.values())
+        return [(key, value) for ref, value in entries if (key := ref()) is not None]
 
 
 _maps: weakref.WeakSet[IdentityMap[Any, Any]] = weakref.WeakSet()

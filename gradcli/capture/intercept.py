@@ -126,7 +126,7 @@ class Interceptor:
         return wrapper
 
     def _tell(self, event: Callable[..., None], *args: Any) -> None:
-        with self.recorder.tracer.guarded():
+        with self.recorder.tracer.guard:
             event(*args)
 
     def _noting_switch(self, original: Any) -> Callable[..., None]:
@@ -157,7 +157,7 @@ class Interceptor:
         if self._nested():
             return run()
         trains = False
-        with self.recorder.tracer.guarded():
+        with self.recorder.tracer.guard:
             trains = self.events.is_training_call(_listed(inputs)) and not creates_graph
         plain = isinstance(inputs, Tensor | list | tuple)
         return self._pass(_listed(outputs), run, _listed(inputs)) if trains and plain else run()

@@ -22,6 +22,8 @@ Lineage = tuple[tuple[str, nn.Module, str], ...]
 """From the root down: a dotted path, and the module and attribute that hold it."""
 
 MAX_ITEMS = 1000
+_PLAIN = frozenset((int, float, bool, str, type(None)))
+_OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.optim.Optimizer)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
@@ -87,32 +89,38 @@ def parameters(root: nn.Module, prefix: str = "") -> list[Entry]:
 
 def attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds besides its parameters and children."""
-    own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+    fields = vars(module)
+    own = {name: fields[name] for name in sorted(fields.keys() - _BOOKKEEPING)}
     return own | dict(private.registries(module)[1].items())
 
 
-def strays(root: nn.Module, prefix: str = "") -> list[Entry]:
+def strays(root: nn.Module) -> list[Entry]:
     """Tensors that require a gradient and hang from a module's plain attributes."""
-    seen = {id(each) for each in (*root.parameters(), *root.modules())}
-    found = []
-    for path, module, _ in modules(root, prefix):
+    found: list[Entry] = []
+    seen: set[int] = set()
+    for path, module, _ in modules(root):
         for attribute, value in attributes(module).items():
-            if isinstance(value, int | float | str | None):
+            if _is_inert(value):
                 continue
+            seen = seen or {id(each) for each in (*root.parameters(), *root.modules())}
             holder = joined(path, attribute)
             for name, tensor in _learnable(value, holder, seen, depth=0):
                 found.append(Entry(name, tensor, ((holder, module, attribute),)))
     return found
 
 
+def _is_inert(value: Any) -> bool:
+    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+        return True
+    return not value.requires_grad if isinstance(value, Tensor) else isinstance(value, _OPAQUE)
+
+
 def _learnable(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Tensor]]:
-    opaque = (int, float, str, type, ModuleType, FunctionType, MethodType, torch.optim.Optimizer)
-    if value is None or isinstance(value, opaque) or id(value) in seen or depth > 12:
+    if _is_inert(value) or id(value) in seen or depth > 12:
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
-        if value.requires_grad:
-            yield path, value
+        yield path, value
         return
     if isinstance(value, nn.Module):
         own, _, children = private.registries(value)

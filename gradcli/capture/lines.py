@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from gradcli.capture import nest, private, sites
+from gradcli.capture.guard import Guard
 
 MAX_ITEMS = 4096  # a longer list is a data set, not a set of activations
 
@@ -26,7 +27,7 @@ class Listener(Protocol):
 
 
 @contextmanager
-def following_lines(listener: Listener, guard: Callable[[], Any]) -> Iterator[None]:
+def following_lines(listener: Listener, guard: Guard) -> Iterator[None]:
     """Displaces the current trace function, such as coverage's, and puts it back afterwards."""
     active = True
 
@@ -39,7 +40,7 @@ def following_lines(listener: Listener, guard: Callable[[], Any]) -> Iterator[No
         def step(frame: FrameType, event: str, arg: Any) -> Any:
             nonlocal line
             if active and event != "exception":
-                with guard():
+                with guard:
                     returned = arg if event == "return" else None
                     listener.line_ran(frame, line, bindings.changed(frame.f_locals), returned)
                 line = frame.f_lineno

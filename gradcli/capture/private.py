@@ -35,6 +35,8 @@ WRAPPERS = {
 unobserved: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
 """Inside, gradcli's own use of tensors reaches no torch function mode."""
 
+autocast_off: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
+
 
 def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1

@@ -39,11 +39,15 @@ DOMAINS: dict[str, tuple[str, int, list[Test]]] = {
 
 def _readable(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter)  # ops on a DTensor would communicate
-    return plain and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    # FSDP frees a parameter's memory between uses, and reading it then would crash the process.
+    stored = tensor.layout is torch.strided and tensor.numel()
+    return not stored or tensor.untyped_storage().nbytes() > 0
 
 
 def health(tensor: Tensor | None) -> Health | None:
-    if tensor is None or not _readable(tensor) or private.ops_are_recorded():
+    if tensor is None or private.ops_are_recorded() or not _readable(tensor):
         return None
     size, data = tensor.numel(), tensor.detach()
     try:
@@ -57,7 +61,7 @@ def health(tensor: Tensor | None) -> Health | None:
         if math.isfinite(low) and math.isfinite(high):
             return Health(size, zeros, 0, 0, low, high)
         return Health(size, zeros, int(data.isnan().sum()), int(data.isinf().sum()), low, high)
-    except RuntimeError:  # a dtype without these ops, or memory that FSDP has released
+    except RuntimeError:  # a dtype without these ops
         return None
 
 

@@ -109,7 +109,7 @@ class Recorder:
         if not self.tracer.probes and not rows:
             yield
             return
-        with self.tracer.guarded():
+        with self.tracer.guard:
             for tensor, source in zip((arg for arg in args if isinstance(arg, Tensor)), sources):
                 self.tracer.known[tensor] = source
         self.watcher.waiting = list(rows)

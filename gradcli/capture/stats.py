@@ -6,6 +6,7 @@ import cmath
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,13 +16,13 @@ from gradcli.capture import private
 from gradcli.report.model import GradStats, pooled
 
 MAX_VALUES = 1000
-CPU_CHUNK = 1 << 16  # a float32 dot product over more elements than this loses digits
+CPU_CHUNK = 1 << 17  # fits the cache
 PIECE = 1 << 20  # what the careful path converts to float64 at a time
 
 
 def measure(grads: Sequence[Tensor], values: bool = False, scale: float = 1.0) -> list[GradStats]:
     """`scale` is the factor that a GradScaler has multiplied the gradients by."""
-    with private.unobserved(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with private.unobserved(), torch.no_grad(), private.autocast_off():
         grads = [private.local_part(grad).detach() for grad in grads]
         flats = [_flat(grad) for grad in grads]
         sums = _fetch([_sums(flat) for flat in flats])
@@ -80,16 +81,21 @@ def _flat(grad: Tensor) -> Tensor:
 
 
 def _sums(flat: Tensor) -> Tensor | None:
-    """Least, greatest, first, then a sum and a sum of squares per chunk."""
+    """The first element, then five figures for each chunk, taken while it is in the cache."""
     if private.has_no_data(flat) or not flat.numel():
         return None
-    if flat.element_size() < 4:
-        flat = flat.float()
-    figures = [*torch.aminmax(flat), flat[0]]
-    with torch.autocast(flat.device.type, enabled=False):
-        for chunk in flat.split(CPU_CHUNK if flat.is_cpu else 1 << 24):
-            figures += [chunk.sum(), chunk.dot(chunk)]
-    return torch.cat([torch.count_nonzero(flat)[None].double(), torch.stack(figures).double()])
+    figures = []
+    for chunk in _chunks(flat):
+        chunk = chunk.float() if chunk.element_size() < 4 else chunk
+        signs = chunk.sign()  # counts what is not zero, in half the time of `count_nonzero`
+        # `sum` adds pairwise; `dot` and `norm` lose the fifth digit on a chunk of like values.
+        figures += [*torch.aminmax(chunk), chunk.sum(), (chunk * chunk).sum(), signs.dot(signs)]
+    return torch.stack([flat[0], *figures])
+
+
+def _chunks(flat: Tensor) -> Sequence[Tensor]:
+    size = CPU_CHUNK if flat.is_cpu else 1 << 24  # up to where float32 counts exactly
+    return flat.split(size) if flat.numel() > size else [flat]
 
 
 def _fetch(vectors: list[Tensor | None]) -> list[list[float]]:
@@ -100,7 +106,7 @@ def _fetch(vectors: list[Tensor | None]) -> list[list[float]]:
         group = [(index, vector) for index, vector in present if vector.device == device]
         numbers = iter(torch.cat([vector for _, vector in group]).tolist())
         for index, vector in group:
-            result[index] = [next(numbers) for _ in range(len(vector))]
+            result[index] = list(islice(numbers, vector.numel()))
     return result
 
 
@@ -110,7 +116,7 @@ def _complete(grad: Tensor, flat: Tensor, figures: list[float]) -> GradStats:
         return GradStats(shape)
     if not figures:
         return _zeros(shape)
-    stats = _from_sums(flat.numel(), figures) or _careful(flat)
+    stats = _from_sums(flat, figures) or _careful(flat)
     if absent := grad.numel() - flat.numel():
         stats = pooled([stats, _zeros([absent])], shape)
     stats.shape = shape
@@ -123,17 +129,23 @@ def _zeros(shape: list[int]) -> GradStats:
     return GradStats(shape, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, math.prod(shape), 0, 0, 0.0)
 
 
-def _from_sums(size: int, figures: list[float]) -> GradStats | None:
+def _from_sums(flat: Tensor, figures: list[float]) -> GradStats | None:
     """None where float32 sums cannot be trusted."""
-    nonzero, low, high, first, *chunks = figures
+    first, size = figures[0], flat.numel()
+    lows, highs, totals, squared, counts = (figures[start::5] for start in range(1, 6))
+    if not all(map(math.isfinite, squared)):
+        return None
+    low, high, squares, nonzero = min(lows), max(highs), math.fsum(squared), sum(counts)
     if not nonzero:
         return _zeros([size])
-    if not 1e-14 < max(-low, high) < 1e14:  # squares would overflow or vanish; or NaN
+    total, norm = math.fsum(totals), math.sqrt(squares)
+    spread = squares - total * total / size
+    if max(-low, high) < 1e-14 or spread < 0.2 * squares:  # squares vanish, or the variance cancels
         return None
-    total, squares = math.fsum(chunks[0::2]), math.fsum(chunks[1::2])
-    norm, spread = math.sqrt(squares), squares - total * total / size
-    if abs(total) < 0.03 * norm or spread < 0.2 * squares:  # the mean or the variance cancels
-        return None
+    if abs(total) < 0.03 * norm:  # the mean cancels
+        total = (
+            torch.stack([chunk.sum(dtype=torch.float64) for chunk in _chunks(flat)]).sum().item()
+        )
     rms, std = norm / math.sqrt(size), math.sqrt(spread / (size - 1))
     return GradStats(
         [size], norm, rms, total / size, std, low, high, size - int(nonzero), 0, 0, first

@@ -7,9 +7,7 @@ not, the op is a cut. Tensors are held weakly, so tracing keeps no activation al
 from __future__ import annotations
 
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -18,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradcli.capture import ops, private, sites
+from gradcli.capture.guard import Guard
 from gradcli.capture.identity import IdentityMap
 from gradcli.capture.probes import Probes
 from gradcli.facts.passes import Cut, Memory, Stack, Value, Write
@@ -32,7 +31,7 @@ class Tracer(TorchFunctionMode):
         self.time = 0
         self.switched_off: Stack = ()  # where gradients were last switched off
         self.in_function: str | None = None  # the `autograd.Function` whose forward is running
-        self.faults: list[str] = []
+        self.guard = Guard()
         self.muted = False
         self.limit = sys.maxsize  # values in one pass
         self.on_value: list[Callable[[Value, Tensor], None]] = []
@@ -51,21 +50,6 @@ class Tracer(TorchFunctionMode):
     @property
     def exhausted(self) -> bool:
         return len(self.values) > self.limit
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """For gradcli's own work amid the user's: unseen by the trace, and never fatal."""
-        try:
-            with private.unobserved():
-                yield
-        except Exception as error:
-            self.fault(error)
-
-    def fault(self, error: Exception) -> None:
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        text = f"{type(error).__name__}: {error} (in {where.name}, line {where.lineno})"
-        if text not in self.faults and len(self.faults) < 5:
-            self.faults.append(text)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None
@@ -89,14 +73,14 @@ class Tracer(TorchFunctionMode):
                 sources = [] if name in ops.GRAD_USES else [self.value_of(t) for t in operands]
                 before = self.probes.before(name, args, operands) if self.probes else None
         except Exception as error:
-            self.fault(error)
+            self.guard.note(error)
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         try:
             with private.unobserved():
                 self._record(name, args, kwargs, operands, sources, result, before)
         except Exception as error:
-            self.fault(error)
+            self.guard.note(error)
         return result
 
     def _record(

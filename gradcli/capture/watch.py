@@ -67,7 +67,7 @@ class Watcher:
         self.tracer.on_value.append(self._op_ran)
         try:
             if self.names:
-                with following_lines(self, self.tracer.guarded):
+                with following_lines(self, self.tracer.guard):
                     yield
             else:
                 yield
@@ -153,7 +153,7 @@ class Watcher:
     def _module_returned(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._inert():
             return
-        with self.tracer.guarded():
+        with self.tracer.guard:
             for path in filter(None, self.module_names(module)):
                 self.existing[path] = None
                 asked = [name for name in self.names if name == path or fnmatchcase(path, name)]
@@ -206,7 +206,7 @@ class Watcher:
         grad = grads[index]
         if grad is None or not self.listening or (window and not row.value.replaced):
             return
-        with self.tracer.guarded():
+        with self.tracer.guard:
             if window:
                 whole = torch.empty_strided(
                     grad.shape, window[0], dtype=grad.dtype, device=grad.device

@@ -17,6 +17,7 @@ from gradcli.cli.options import WatchOptions
 from gradcli.cli.output import Destination, exit_status, view_for, write
 from gradcli.cli.process import show_error
 from gradcli.drive import script as scripts
+from gradcli.drive.meeting import join_meeting
 from gradcli.errors import GradcliError
 from gradcli.render.table import add_finding
 from gradcli.render.terminal import Page
@@ -24,7 +25,6 @@ from gradcli.render.view import View
 from gradcli.report.allow import Allowance
 from gradcli.report.findings import identity
 from gradcli.report.model import Report
-from gradcli.report.ranks import Meeting
 
 if TYPE_CHECKING:
     from gradcli.drive.training import Training
@@ -52,7 +52,7 @@ class Supervisor:
             destination, out=[path.absolute() for path in destination.out or ()]
         )
         self.stream, self.folder, self.pid = sys.stderr, os.getcwd(), os.getpid()
-        self.meeting = Meeting.from_environment()
+        self.meeting = join_meeting()
         self.training: Training | None = None
         self.printed: set[Hashable] = set()
         self._observers = ExitStack()
@@ -135,7 +135,7 @@ class Supervisor:
 
     def _save(self, report: Report) -> None:
         if self.meeting:
-            self.meeting.leave(report, final=False)
+            self.meeting.hand_in(report, final=False)
         if not self.meeting or self.meeting.rank == 0:
             saved = [path for path in self.destination.out or () if path.suffix.lower() == ".json"]
             replace(self.destination, out=saved).save(report, self.view)
@@ -153,13 +153,9 @@ class Supervisor:
                 report.skipped.append(error.message)
         if meeting := self.meeting:
             report.source["printed"] = [str(each) for each in self.printed]
-            meeting.leave(report, final=True)
-            # Rank 0 reports, or the next if it has died. The others pass no verdict of their own:
-            # torchrun would take that for a crash, and kill the rest.
-            patience = 0 if finished else WAIT_AFTER_FAILURE
-            if meeting.rank and (
-                finished or any(meeting.has_left(r, patience) for r in range(meeting.rank))
-            ):
+            meeting.hand_in(report, final=True)
+            if not meeting.is_to_report(finished):
+                # No verdict of its own: torchrun would take that for a crash, and kill the rest.
                 self._status = 0
                 return
             report = meeting.gather(report, WAIT_FOR_RANKS if finished else WAIT_AFTER_FAILURE)
@@ -167,7 +163,6 @@ class Supervisor:
             self.printed |= {
                 identity(found) for found in report.findings if str(identity(found)) in shown
             }
-            meeting.close()
         self.destination.emit(report, replace(self.view, printed=self.printed), self.stream)
         if unmatched:
             show_error(unmatched)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
 from gradcli.diagnose.flow import Flow
@@ -18,7 +18,7 @@ from gradcli.report.model import Finding
 from gradcli.report.names import parent, say
 
 VANISHING_RATIO = 1e-5
-FADED_RATIO = 1e-2  # what is named in the finding, and what must remain without the largest drop
+FADED_RATIO = 1e-2  # what the finding names, and what must remain without the two largest drops
 EXPLODING_RMS = 1e6
 FEW_VALUES = 4  # per channel, in a batch normalisation
 
@@ -90,9 +90,15 @@ def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
     ratio = first.rms / peak.rms
     if ratio >= VANISHING_RATIO:
         return
-    # One small factor, such as a layer scale, makes a single step and trains its way out of it.
+    # A small factor or two, such as a layer scale, make single steps, and train their way out.
     climb = layers[: layers.index(peak) + 1]
-    if ratio * max(b.rms / a.rms for a, b in pairwise(climb)) >= FADED_RATIO:
+    steps = sorted(b / a for a, b in pairwise(accumulate((layer.rms for layer in climb), max)))
+    if math.prod(steps[:-2]) * FADED_RATIO <= 1:
+        return
+    # The first weight may sit on a quiet branch, as a query does, past which the gradient flows.
+    before = flow.differentiated(s for s in (first.use.sources if first.use else ()) if not s.leaf)
+    earlier = [p for value, p in flow.parameter_of.items() if value in before]
+    if any(_rms(parameter) > 10 * VANISHING_RATIO * peak.rms for parameter in earlier):
         return
     faded = list(takewhile(lambda layer: layer.rms < FADED_RATIO * peak.rms, layers))
     modules = {parent(layer.weight.name) for layer in faded}

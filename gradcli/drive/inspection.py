@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -104,9 +105,10 @@ class Inspection:
             )
             if number == 0:
                 source = self._source(batch)
-            step, facts = self._step(number, batch)
+            with _collector_paused():
+                step, facts = self._step(number, batch)
+                findings.append(diagnose(facts))
             steps.append(step)
-            findings.append(diagnose(facts))
             if facts.failure:
                 break
             if optimizer and number < spec.steps:
@@ -120,7 +122,7 @@ class Inspection:
             steps,
             apply_allowances(over_steps(findings), spec.allow, steps[-1].parameters),
             self._skipped(facts, batch),
-            complete=not self.recorder.tracer.faults,
+            complete=not self.recorder.tracer.guard.faults,
             backward_raised=facts.failure is not None,
         )
 
@@ -258,7 +260,7 @@ class Inspection:
         notes = [*self.job.notes, *self.recorder.skipped]
         notes += [
             f"an observer failed, so causes may be missing: {f}"
-            for f in self.recorder.tracer.faults
+            for f in self.recorder.tracer.guard.faults
         ]
         if self.on_meta:
             notes.append(NOT_ON_META)
@@ -273,6 +275,18 @@ class Inspection:
         if facts.failure:
             notes.append("backward raised, so the gradients are incomplete and were not judged")
         return notes
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace only grows, and searching it for garbage again and again costs more than linearly."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _with_inputs(facts: Pass) -> Pass:

@@ -8,7 +8,7 @@ MOST_TRACED_PASSES = 400
 MOST_OPS_IN_A_PASS = 300_000  # past this, as in a long evaluation, tracing waits for a backward
 OPS_BUDGET = 30_000  # beyond the first steps, tracing goes on only while it has been cheap
 ELEMENTS_BUDGET = 50_000_000
-AUDIT_EVERY = 250
+AUDIT_EVERY = 500
 AUDIT_LENGTH = 3  # it takes two updates and a backward to see a stale gradient
 MOST_AUDITED_PASSES = 1000  # in one step, for a loop that never updates
 

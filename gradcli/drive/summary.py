@@ -23,7 +23,7 @@ from gradcli.load.job import Job
 from gradcli.load.losses import Loss
 from gradcli.report.allow import Allowance, apply_allowances
 from gradcli.report.findings import about
-from gradcli.report.model import Finding, Report
+from gradcli.report.model import Finding, Report, Step
 from gradcli.spec.model import Spec
 
 
@@ -39,8 +39,8 @@ def training_report(
     steps = training.steps.recorded()
     findings = []
     for found in training.findings(final, finished):
-        if found.code == "backward-error" and finished:
-            continue  # the script has dealt with it
+        if found.code == "backward-error" and (finished or not final):
+            continue  # the script has dealt with it, or may yet
         if (
             found.step in training.untraced_faults
             and found.severity != "info"
@@ -62,9 +62,14 @@ def training_report(
         steps,
         [found for found in allowed if final or found.code != "unmatched-allow"],
         _skipped(training, final),
-        complete=bool(steps) and not training.recorder.tracer.faults,
+        complete=_checked_something(steps, findings) and not training.recorder.tracer.guard.faults,
         backward_raised=training.backward_raised and not finished,
     )
+
+
+def _checked_something(steps: list[Step], findings: list[Finding]) -> bool:
+    measured = any(row.grad for step in steps for row in step.parameters)
+    return measured or any(found.severity == "error" for found in findings)
 
 
 def _placed(found: Finding) -> bool:
@@ -79,15 +84,13 @@ def _skipped(training: Training, final: bool) -> list[str]:
     recorder = training.recorder
     notes = [
         f"an observer failed, so findings may be missing: {fault}"
-        for fault in recorder.tracer.faults
+        for fault in recorder.tracer.guard.faults
     ]
     notes += recorder.skipped
     if not training.passes:
         notes.append("no backward pass was seen in this process, so nothing was checked")
-    elif not training.steps.recorded():
-        notes.append(
-            "no backward pass reached a parameter that could be named, so nothing was checked"
-        )
+    elif not any(career.reached for career in training.census.by_name.values()):
+        notes.append("no backward pass gave a gradient to any parameter")
     traced, steps = training.steps.traced, training.steps.count
     if training.passes and traced < steps:
         notes.append(

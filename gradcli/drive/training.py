@@ -73,7 +73,7 @@ class Training:
 
     def findings(self, final: bool, finished: bool) -> list[Finding]:
         if final:
-            with self.recorder.tracer.guarded():
+            with self.recorder.tracer.guard:
                 self.lifecycle.notice_updates()
         loop = Loop(
             careers=[*self.census.retired, *self.census.by_name.values()],
@@ -107,13 +107,13 @@ class Training:
     @contextmanager
     def backward(self, call: BackwardCall) -> Iterator[None]:
         audit = None
-        with self.recorder.tracer.guarded():
+        with self.recorder.tracer.guard:
             audit = self._before_backward(call)
         try:
             with self.recorder.backward() if self.recorder.on else nullcontext():
                 yield
         finally:
-            with self.recorder.tracer.guarded():
+            with self.recorder.tracer.guard:
                 self._after_backward(call, audit)
             self.retrace()
 
@@ -214,9 +214,9 @@ class Training:
         self.auditor.compiled_call(model, args, kwargs)
 
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
-        if isinstance(owner, Optimizer):
-            self.census.record_of(owner)
         if self._audited:
+            if isinstance(owner, Optimizer):
+                self.census.record_of(owner)
             step = self.steps.open
             step.ended |= self.lifecycle.notice_updates()
             step.ended |= self.lifecycle.sweep(step.number, sites.here())

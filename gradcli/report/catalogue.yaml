@@ -299,8 +299,7 @@ vanishing:
   summary: "the gradient fades on its way to the first layers"
   explanation: >-
     The first weight's RMS gradient is below 1e-5 of the largest weight's, and the drop builds
-    up over several layers. Biases, embeddings, exact zeros and a single small gain do not
-    count, since healthy models have all of these.
+    up over several layers. Biases, embeddings, exact zeros and one or two small gains do not count, since healthy models have all of these.
   help: >-
     add skip connections or normalisation, or match the initialisation to the activation
   command: gradcli check example.py --input 4x8 --fail-on warning

@@ -21,8 +21,8 @@ def parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def joined(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
+def joined(module: str, name: str) -> str:
+    return f"{module}.{name}" if module and name else module or name
 
 
 def unwrapped(name: str) -> str:

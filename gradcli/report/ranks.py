@@ -1,88 +1,17 @@
-"""Merge the reports of a distributed run.
-
-Ranks meet through files, never through a collective, so a rank that dies cannot block the others.
-"""
+"""Merge the reports of the ranks of a distributed run."""
 
 from __future__ import annotations
 
-import hashlib
 import math
-import os
-import shutil
-import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from gradcli.errors import GradcliError
-from gradcli.report.codec import dumps, load_report, report_data
-from gradcli.report.disk import write_text
 from gradcli.report.findings import by_severity, identity
 from gradcli.report.model import Finding, GradStats, ParameterRow, Report, Step, pooled, total_norm
 
 NEEDS_EVERY_RANK = ("zero-gradient", "vanishing", "no-update")
 """True of a shard or of one rank's batch, these say nothing about the model."""
-
-
-@dataclass
-class Meeting:
-    rank: int
-    size: int
-    folder: Path
-
-    @classmethod
-    def from_environment(cls) -> Meeting | None:
-        if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
-            return None
-        one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
-        keys = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT")
-        run = repr([*map(os.environ.get, keys), os.getppid() * one_node])
-        parent = (
-            Path(tempfile.gettempdir()) if one_node else Path.cwd()
-        )  # which nodes tend to share
-        folder = parent / f".gradcli-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
-        meeting = cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), folder)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        meeting._path(meeting.rank, final=True).unlink(missing_ok=True)
-        return meeting
-
-    def _path(self, rank: int, final: bool) -> Path:
-        return self.folder / f"{rank}.{'final' if final else 'partial'}.json"
-
-    def leave(self, report: Report, final: bool) -> None:
-        if self.folder.exists():
-            write_text(self._path(self.rank, final), dumps(report_data(report)))
-
-    def has_left(self, rank: int, patience: float) -> bool:
-        deadline = time.monotonic() + patience
-        while self.folder.exists() and not self._path(rank, final=True).exists():
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.05)
-        return True
-
-    def gather(self, own: Report, patience: float) -> Report:
-        deadline = time.monotonic() + patience
-        reports, late = {self.rank: own}, []
-        for rank in range(self.size):
-            if rank != self.rank:
-                final = self.has_left(rank, deadline - time.monotonic())
-                late += [] if final else [rank]
-                try:
-                    reports[rank] = load_report(self._path(rank, final))
-                except GradcliError:
-                    continue
-        merged = merge(dict(sorted(reports.items())), self.size)
-        for rank in late:
-            known = "only its last periodic save is" if rank in reports else "nothing from it is"
-            merged.skipped.append(f"rank {rank} did not finish in time; {known} included")
-            merged.complete = False
-        return merged
-
-    def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def merge(reports: dict[int, Report], size: int) -> Report:

@@ -1,0 +1,113 @@
+import sys
+from pathlib import Path
+
+import pytest
+import transformers as hf
+
+TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+BERT = hf.BertConfig(**TEXT, intermediate_size=32)
+SPEECH = {
+    "d_model": 16,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "num_mel_bins": 8,
+}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+VISION = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 8,
+}
+MODELS = {
+    "GPT2LMHeadModel": hf.GPT2Config(**TEXT, bos_token_id=1, eos_token_id=2),
+    "BertForMaskedLM": BERT,
+    "BertForSequenceClassification": BERT,
+    "BertForTokenClassification": BERT,
+    "BertForQuestionAnswering": BERT,
+    "T5ForConditionalGeneration": hf.T5Config(
+        vocab_size=50, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0
+    ),
+    "ViTForImageClassification": hf.ViTConfig(**VISION),
+    "CLIPModel": hf.CLIPConfig(
+        text_config=TEXT | {"bos_token_id": 1, "eos_token_id": 2}, vision_config=VISION
+    ),
+    "WhisperForConditionalGeneration": hf.WhisperConfig(
+        vocab_size=50, max_source_positions=20, **SPEECH, **TOKENS
+    ),
+    "Wav2Vec2ForCTC": hf.Wav2Vec2Config(**TEXT, conv_dim=[8] * 7, layerdrop=0.5),
+}
+LORA = """
+import peft, transformers
+def build(input_gradients):
+    config = transformers.LlamaConfig(**{text}, intermediate_size=16, use_cache=False)
+    model = transformers.LlamaForSequenceClassification(config)
+    model.gradient_checkpointing_enable({{"use_reentrant": True}})
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+    if not input_gradients:
+        model.get_input_embeddings()._forward_hooks.clear()
+    return model
+"""
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_hub_model_needs_no_flags_and_uses_its_own_loss(gradcli, name):
+    getattr(hf, name)(MODELS[name]).save_pretrained("model")
+    result = gradcli("check hf:model --fail-on warning --format json")
+    assert result.status == 0, result.err[-500:] + str(result.out and result.json["findings"])
+    assert name in result.json["source"]["model"] and "own" in result.json["source"]["loss"]
+
+
+def test_lora_is_clean_and_its_checkpoint_bug_is_named(gradcli, write):
+    write("lora.py", LORA.format(text=TEXT))
+    command = (
+        "check lora.py:build --input input_ids=1x8:int64:3..50 --fail-on warning --format json"
+    )
+    assert gradcli(f"{command} --arg input_gradients=true").status == 0
+    found = gradcli(f"{command} --arg input_gradients=false").json["findings"][0]
+    assert (found["code"], len(found["subjects"])) == ("no-grad", 8)
+    assert "use_reentrant=False" in found["help"]
+
+
+def test_a_7b_config_is_checked_on_meta(gradcli):
+    hf.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained("llama")
+    result = gradcli("check hf:llama --device meta --format json")
+    assert result.status == 0 and len(result.rows()) == 291, result.err
+
+
+def test_remote_code_runs_only_when_asked_for(gradcli, write, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache")
+    )
+    write(
+        "own/config.json",
+        '{"model_type": "own", "auto_map": {"AutoConfig": "code.Config", "AutoModel": "code.Model"}}',
+    )
+    write(
+        "own/code.py",
+        """
+        import transformers
+        open("ran", "w").close()
+        class Config(transformers.PretrainedConfig):
+            model_type, vocab_size = "own", 9
+        class Model(transformers.PreTrainedModel):
+            config_class = Config
+            def __init__(self, config):
+                super().__init__(config)
+                self.embed = nn.Embedding(9, 2)
+            def forward(self, input_ids):
+                return self.embed(input_ids).detach()
+        """,
+    )
+    assert "--trust-remote-code" in gradcli("check hf:own").err and not Path("ran").exists()
+    trusted = gradcli("check hf:own --trust-remote-code --device meta")
+    assert "error[detached]" in trusted.out and "code.py:13" in trusted.out, trusted.err
+
+
+def test_timm(gradcli, monkeypatch):
+    result = gradcli("check timm:resnet18 --fail-on warning --format json")
+    assert result.status == 0 and result.findings == [("zero-gradient", "info")]
+    assert "`resnet18`" in gradcli("check timm:resnet81").err
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert "gradcli[timm]" in gradcli("check timm:resnet18").err

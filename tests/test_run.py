@@ -1,0 +1,155 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+LOOP = """
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range({steps}):
+    optimizer.zero_grad()
+    out = model(torch.randn(8, 4))
+    loss = {loss}
+    loss.backward()
+    print(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
+    optimizer.step()
+"""
+
+
+@pytest.fixture
+def loop(write):
+    return lambda steps=5, loss="out.square().mean()", then="": write(
+        "train.py", LOOP.format(steps=steps, loss=loss) + then
+    )
+
+
+def saved():
+    return json.loads(Path("r.json").read_text())
+
+
+def test_norms_are_taken_before_clipping_and_steps_can_be_compared(gradcli, loop):
+    loop(steps=1000)
+    result = gradcli("run --max-steps 10 --watch out --watch 0 --out r.json train.py")
+    steps = saved()["steps"]
+    assert result.status == 0
+    assert [step["grad_norm"] for step in steps] == pytest.approx(
+        list(map(float, result.out.split()))
+    )
+    assert [[row["name"] for row in step["tensors"]] for step in steps] == [["0", "out"]] * 10
+    assert "4 changed" in gradcli("diff r.json@0 r.json@9").out
+
+
+@pytest.mark.parametrize("target", ["pkg/train.py", "-m pkg.train"])
+def test_the_script_runs_as_python_would_run_it(gradcli, write, target):
+    write("pkg/sub/keep", "")
+    write(
+        "pkg/train.py",
+        "import os, sys\nprint(__name__, sys.argv[1:], sys.path[0])\nos.chdir('pkg/sub')\nsys.exit(7)",
+    )
+    here = Path.cwd()
+    result = gradcli(f"run --out r.json {target} --epochs 2 --out x --help")
+    folder = here if target.startswith("-m") else here / "pkg"
+    assert result.out == f"__main__ ['--epochs', '2', '--out', 'x', '--help'] {folder}\n"
+    assert result.status == 7 and (here / "r.json").exists()
+
+
+def test_no_backward_does_not_pass(gradcli, write):
+    write("train.py", "nn.Linear(2, 2)(torch.ones(2))")
+    result = gradcli("run --fail-on never train.py")
+    assert result.status == 2 and "no backward pass" in result.err
+    assert gradcli("run missing.py").status == gradcli("run -m missing").status == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [("ValueError('own')", 1), ("KeyboardInterrupt", 130)]
+)
+def test_the_report_survives_the_scripts_error(gradcli, loop, error, status):
+    loop(then=f"raise {error}")
+    result = gradcli("run --out r.json train.py")
+    assert result.status == status and len(saved()["steps"]) == 5
+    assert 'train.py", line 13' in result.err and "gradcli/" not in result.err
+
+
+def test_a_late_nan_is_caught_at_its_step_and_its_rerun_finds_the_line(gradcli, loop):
+    loop(steps=1300, loss="(out.square() * (step != 1234)).sqrt().mean()")
+    assert gradcli("run --out r.json train.py").status == 1
+    (found,) = saved()["findings"]
+    assert (found["code"], found["step"], found["location"]) == ("non-finite", 1234, None)
+    assert gradcli("run --out r.json", *shlex.split(found["help"].split("`")[1])[2:]).status == 1
+    (found,) = saved()["findings"]
+    assert (found["step"], found["location"]["line"]) == (1234, 9)
+
+
+def test_the_number_of_recorded_steps_is_bounded(gradcli, loop, monkeypatch):
+    monkeypatch.setattr("gradcli.drive.schedule.AUDIT_EVERY", 4)
+    loop(steps=600)
+    gradcli("run --out r.json train.py")
+    numbers = [step["step"] for step in saved()["steps"]]
+    assert numbers[:10] == list(range(10)) and numbers[-1] > 590 and len(numbers) <= 201
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_scaled_gradients_are_unscaled_and_skips_counted(gradcli, write, fused):
+    write(
+        "train.py",
+        f"""
+        torch.manual_seed(0)
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters(), fused={fused})
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+        for _ in range(16):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.ones(8, 4)).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            print(nn.utils.clip_grad_norm_(model.parameters(), 1e9).item(), loss.item())
+            scaler.step(optimizer)
+            scaler.update()
+        """,
+    )
+    result = gradcli("run --fail-on warning --out r.json train.py")
+    printed = torch.tensor([list(map(float, line.split())) for line in result.out.splitlines()])
+    last = saved()["steps"][-1]
+    assert result.status == 0 and [last["step"], last["grad_norm"], last["loss"]] == pytest.approx(
+        [15, *printed[-1].tolist()]
+    )
+    assert saved()["source"]["scaler_skips"] == (~printed[:, 0].isfinite()).sum() > 0
+
+
+@pytest.mark.parametrize("steps", [3, 520])
+def test_several_models_are_named_by_variable_and_share_a_step(gradcli, write, steps):
+    write(
+        "train.py",
+        f"""
+        class Agent:
+            def __init__(self):
+                self.actor, self.critic = nn.Linear(2, 2), nn.Linear(2, 1)
+        agent, alpha = Agent(), torch.ones((), requires_grad=True)
+        first = torch.optim.SGD(agent.critic.parameters(), lr=0.01)
+        second = torch.optim.SGD([*agent.actor.parameters(), alpha], lr=0.0001)
+        for step in range({steps}):
+            first.zero_grad()
+            agent.critic(torch.randn(2)).square().backward()
+            first.step()
+            if step % 2 == 0:
+                second.zero_grad()
+                (alpha * agent.critic(agent.actor(torch.randn(2)))).backward()
+                second.step()
+        """,
+    )
+    assert gradcli("run --fail-on warning --out r.json train.py").status == 0
+    names = {row["name"] for row in saved()["steps"][0]["parameters"]}
+    assert {"agent.actor.weight", "agent.critic.bias", "alpha"} < names
+    assert saved()["source"]["steps"] == steps
+
+
+def test_a_fault_in_an_observer_spares_the_training_and_fails_the_gate(gradcli, loop, monkeypatch):
+    monkeypatch.setattr("gradcli.drive.audit.measure", lambda *args: 1 / 0)
+    loop()
+    result = gradcli("run --out r.json train.py")
+    assert result.status == 2 and len(result.out.split()) == 5
+    assert "ZeroDivisionError" in saved()["skipped"][0]
