@@ -173,8 +173,12 @@ class Training:
         if not audit.traced and (call.error or self._spoilt) and len(self.untraced_faults) < 100:
             self.untraced_faults.add(step.number)
 
+        rows = zip(audit.members, audit.rows)
+        results = [
+            (m.tensor, m.career, row.status) for m, row in rows if row.grad and row.grad.size
+        ]
         self.lifecycle.backward_gave(
-            [(m.tensor, m.career, row.status) for m, row in zip(audit.members, audit.rows)],
+            results,
             Event(step.number, sites.here()),
             judged=audit.traced and not self._spoilt,
             held=call.returned is None and not self.auditor.early,
