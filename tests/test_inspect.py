@@ -142,7 +142,7 @@ def test_inputs_of_every_kind_arrive(gradcli, write):
         "spec.yaml",
         """
         model: net.py:Net
-        args: {in_features: 3, out_features: 1, bias: no}
+        args: {in_features: "3", out_features: 1, bias: no}
         inputs:
           - 50:int64:5..7
           - [2x3, {k: {values: [1, 2]}}]

@@ -55,6 +55,10 @@ def test_encodings_and_line_ends_do_not_matter(encoding):
     assert (spec.args, spec.optimizer) == ({"eps": 1e-5}, {"lr": 1e-3})
 
 
+def test_a_spec_pasted_from_a_page():
+    assert load(f"```yaml\n{SPEC.replace(': ', ':' + chr(0xA0))}```\n") == load(SPEC)
+
+
 def test_yaml_1_1_surprises_are_read_as_written():
     spec = load(
         "model: m\nargs: {a: off, b: 1:30, c: '1e-3', d: 010}\ninputs: [0x10]\nautocast: off"

@@ -140,3 +140,27 @@ def test_evidence_names_the_operand_and_the_saver():
 def test_a_nan_input_is_named():
     report = gradcli.inspect(nn.Linear(2, 2), torch.tensor([1.0, torch.nan]))
     assert "the input `input` already holds NaN in 1 of 2 elements" in report.findings[0].notes
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda layer, x: layer(x)[:, :1].softmax(-1), "dimension of size 1"),
+        (
+            lambda layer, x: nn.functional.cross_entropy(layer(x)[:, :1], x[:, 0].long() * 0),
+            "size 1",
+        ),
+        (lambda layer, x: layer(x) * 0, "the number 0"),
+        (lambda layer, x: layer(x).max(1).indices, "only the indices"),
+        (lambda layer, x: x @ layer.state_dict()["weight"], "`state_dict()`"),
+        (
+            lambda layer, x: (layer(x) - x.masked_fill(x > 0, torch.nan)).square()[x <= 0],
+            "holds NaN",
+        ),
+    ],
+)
+def test_the_note_names_the_real_cause(function, words):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False))
+    model.forward = lambda x: function(model[0], x)
+    (found,) = gradcli.inspect(model, torch.linspace(-1, 1, 16).view(4, 4)).findings
+    assert words in " ".join(found.notes)

@@ -159,10 +159,12 @@ class Recorder:
         if value is None:
             return None
         ((holder, assigned),) = entry.homes(self.origins)[-1:]
+        _, module, attribute = entry.lineage[-1]
+        held = type(getattr(module, attribute, None)).__name__
         if not entry.tensor.is_leaf:
-            return Stray(entry.name, value, holder, assigned, "computed")
+            return Stray(entry.name, value, holder, held, assigned, "computed")
         layer = isinstance(entry.tensor, nn.Parameter)
-        return Stray(entry.name, value, holder, assigned, "layer" if layer else "tensor")
+        return Stray(entry.name, value, holder, held, assigned, "layer" if layer else "tensor")
 
     def failure(self, error: BaseException) -> Failure:
         probes = self.tracer.probes

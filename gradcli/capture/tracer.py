@@ -240,6 +240,8 @@ class Tracer(TorchFunctionMode):
         for frame in sites.torch_frames():
             if frame.f_code.co_name == "sample":
                 cut, value.op, value.block = "non-differentiable", "sample", ()
+            elif frame.f_code.co_name in ("state_dict", "__deepcopy__"):  # what the user called
+                value.called = frame.f_code.co_name
         value.cut = cut
         value.live = value.live and value.leaf  # a view made under `no_grad` claims to be live
 

@@ -31,12 +31,20 @@ SYMPTOMS = ("no-gradient", "zero-gradient", "vanishing", "exploding")
 
 def diagnose(facts: Pass) -> list[Finding]:
     flow = Flow(facts)
-    if facts.failure:  # the gradients are incomplete, and say nothing
+    if facts.failure:  # the gradients are incomplete
         misplaced = [found for found in registration.check(flow) if found.severity == "error"]
         crash = backward.explain(flow, facts.failure)
         if crash.code == "graph-reused" and any(found.code == "non-leaf" for found in misplaced):
             return misplaced
-        return [crash, *misplaced]
+        # A parameter that the graph does not lead to would have had no gradient in any case.
+        cut_off = [
+            p for p in facts.with_status("none") if p.value not in flow.reached and not p.hidden
+        ]
+        return [
+            crash,
+            *misplaced,
+            *(f for f in missing.explain(flow, cut_off) if f.severity == "error"),
+        ]
     findings = [found for check in CHECKS for found in check(flow)]
     explained = {
         subject

@@ -12,22 +12,10 @@ from gradcli.facts.passes import Value
 from gradcli.report.model import Finding
 
 LOSSES = frozenset(
-    [
-        "mse_loss",
-        "l1_loss",
-        "smooth_l1_loss",
-        "huber_loss",
-        "poisson_nll_loss",
-        "kl_div",
-        "margin_ranking_loss",
-    ]
+    "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss kl_div margin_ranking_loss".split()
 )
-ARITHMETIC = frozenset(
-    ["sub", "subtract", "rsub", "mul", "multiply", "add", "div", "true_divide", "where", "xlogy"]
-)
-RESHAPES = frozenset(
-    ["unsqueeze", "__getitem__", "view", "reshape", "t", "T", "mT", "transpose", "permute"]
-)
+ARITHMETIC = frozenset("sub subtract rsub mul multiply add div true_divide where xlogy".split())
+RESHAPES = frozenset("unsqueeze __getitem__ view reshape t T mT transpose permute".split())
 
 
 def check(flow: Flow) -> Iterator[Finding]:
@@ -127,5 +115,5 @@ def _viewed(value: Value) -> Value:
 def _finding(value: Value, a: Value, b: Value) -> Finding:
     shapes = [shape_text(shape) for shape in (a.shape, b.shape, _broadcast(a.shape, b.shape))]
     message = "shapes {} and {} broadcast to {} in the loss".format(*shapes)
-    note = f"{op_text(value.op)} pairs every element of one with every element of the other"
+    note = f"{op_text(value.op)} pairs each sample of one with every sample of the other"
     return found_at(value.stack, "loss-broadcast", message, notes=[note])

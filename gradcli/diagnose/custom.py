@@ -28,7 +28,7 @@ def check(flow: Flow) -> Iterator[Finding]:
         else:
             found.severity, found.help = "info", ""
             found.notes.insert(
-                0, f"it looks like a {group[0].intent} gradient, which differs on purpose"
+                0, f"it looks like a {group[0].intent} backward, which differs on purpose"
             )
         yield found
 

@@ -70,9 +70,9 @@ class Ledger:
                 self._zero.pop(parameter.name, None)
         scale = {}
         for found in findings:
-            if facts.failure or (
-                found.code in MISSING and not set(urgent).isdisjoint(found.subjects)
-            ):
+            if facts.failure and found.code in MISSING:
+                continue
+            if found.code in MISSING and not set(urgent).isdisjoint(found.subjects):
                 self.settle(found, step)
             elif found.code in MISSING:
                 self._suspect(self._missing, found, found.subjects, step)

@@ -13,7 +13,10 @@ from gradcli.facts.passes import Parameter, Stack, Value
 from gradcli.report.model import Finding
 from gradcli.report.names import common_module, parent, say
 
+WITH_INDICES = ("max", "min", "topk", "sort", "median", "kthvalue", "mode")
 HELP = {
+    "state_dict": "use `dict(module.named_parameters())`; a state dict holds detached tensors",
+    "__float__": "use a torch op, such as `torch.exp` or `torch.stack`, which takes the tensor",
     "detach": "remove `.detach()`, or freeze {it} if it should not train",
     "data": "use the tensor itself in place of `.data`",
     "data=": "pass the tensor to the op, as in `F.linear(x, weight)`; `.data` takes no history",
@@ -27,15 +30,16 @@ HELP = {
         ("tensor", "as_tensor", "new_tensor", "asarray"),
         "build it with `torch.stack`, `torch.cat` or `.clone()`, which keep the history",
     ),
-    **dict.fromkeys(
-        ("item", "tolist", "__float__"), "keep it a tensor; a Python number has no history"
-    ),
+    **dict.fromkeys(("item", "tolist"), "keep it a tensor; a Python number has no history"),
 }
 
 
 def check(flow: Flow) -> Iterator[Finding]:
+    return explain(flow, flow.facts.with_status("none"))
+
+
+def explain(flow: Flow, missing: list[Parameter]) -> Iterator[Finding]:
     facts = flow.facts
-    missing = facts.with_status("none")
     if not missing:
         return
     lacking = set(missing)
@@ -109,20 +113,24 @@ def _headline(parameters: list[Parameter]) -> str:
 
 def _it(parameters: list[Parameter]) -> str:
     common = common_module([parameter.name for parameter in parameters])
-    return f"`{common}`" if common else "this part"
+    return f"`{common}`" if common else "these parameters"
 
 
 def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
-    it, place, op = _it(parameters), _place(cut), op_text(cut.op)
+    it, place, op = _it(parameters), _place(cut), op_text(cut.called or cut.op)
     if cut.op == "CheckpointFunction.apply":
         note = "no input of this reentrant checkpoint requires a gradient, so backward skips it"
     elif cut.op.endswith(".apply") and cut.cut == "no-grad":
         note = f"{op} runs with gradients off, and was not given {it} as an argument"
+    elif cut.cut == "non-differentiable" and cut.op in WITH_INDICES:
+        note = f"only the indices from {op} are used, and they have no derivative"
+    elif cut.cut == "non-differentiable" and cut.op in ("to", "type", "type_as", "__setitem__"):
+        note = f"{op} turns it into integers, which have no derivative"
     else:
         note = {
             "detached": f"{op} passes the numbers on to the loss without their history",
             "non-differentiable": f"the result of {op} has no derivative",
-            "no-grad": f"gradients are off while {it} is used",
+            "no-grad": f"gradients are off where the forward pass uses {it}",
         }[cut.cut or ""]
     assert cut.cut
     also = {"computed with gradients off": cut.stack}
@@ -135,8 +143,14 @@ def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
         )
     elif cuts and cut.cut != "no-grad":
         found.notes.append(f"every path from {it} to the loss passes through this line")
-    if cut.op in HELP and not cut.block:
-        found.help = HELP[cut.op].format(it=it)
+    if not cut.block:
+        found.help = HELP.get(cut.called or cut.op, found.help).format(it=it)
+    if (
+        cut.op == "detach"
+        and cut.sources[0].op == "sub"
+        and any(u.op == "add" for u in flow.consumers[cut])
+    ):
+        found.help = "a straight-through estimator is `x + (f(x) - x).detach()`"
     leaves = {user.op for user in reach([cut], lambda v: flow.consumers[v][:2] * (not v.live))}
     if cut.cut == "detached" and leaves & {"numpy", "__array__"}:
         found.help = "compute it with torch ops, or wrap the NumPy code in an `autograd.Function`"
@@ -164,7 +178,7 @@ def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Finding
     }
     if len(built) == 1 and (frame := built.pop()):
         assigned = (frame, *assigned[1:])
-    note = f"the forward pass never reads {_it(parameters)}" + ", which is created here" * bool(
+    note = f"the forward pass computes nothing from {_it(parameters)}" + ", created here" * bool(
         assigned
     )
     return found_at(assigned, "unused", _headline(parameters), notes=[note])
@@ -185,7 +199,7 @@ def _refrozen(flow: Flow, parameters: list[Parameter], frozen_at: Stack) -> Find
         "frozen",
         _headline(parameters),
         severity="error",
-        notes=[f"{_it(parameters)} was frozen while the forward pass read it"],
+        notes=[f"`requires_grad` was off while the forward pass read {_it(parameters)}"],
         help="leave `requires_grad` on until after `backward()`",
     )
 

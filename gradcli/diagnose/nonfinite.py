@@ -15,32 +15,9 @@ from gradcli.report.model import Finding
 from gradcli.report.names import say
 
 PLACEHOLDERS = frozenset(
-    [
-        "masked_fill",
-        "masked_fill_",
-        "where",
-        "full",
-        "full_like",
-        "new_full",
-        "fill_",
-        "fill_diagonal_",
-        "index_fill",
-        "index_fill_",
-        "index_put_",
-        "scatter",
-        "scatter_",
-        "__setitem__",
-        "tensor",
-        "as_tensor",
-        "new_tensor",
-        "pad",
-        "triu",
-        "triu_",
-        "tril",
-        "empty",
-        "empty_like",
-        "new_empty",
-    ]
+    "masked_fill masked_fill_ where full full_like new_full fill_ fill_diagonal_ index_fill "
+    "index_fill_ index_put_ scatter scatter_ __setitem__ tensor as_tensor new_tensor pad triu "
+    "triu_ tril empty empty_like new_empty".split()
 )
 """Ops that compute nothing. A non-finite value that starts in one is a mask, or unwritten."""
 
@@ -166,6 +143,11 @@ def _finding(flow: Flow, birth: Birth | None, names: list[str], spoils_loss: boo
         also = {"first read here": reader}
     else:
         notes, help = _in_forward(value)
+        if flow.facts.loss is not None and not _loss_is_bad(flow.facts):
+            notes.append(
+                "a later op, such as `torch.where`, hides it from the loss but not from backward"
+            )
+            help = "keep this op's operand in range, even where its result is discarded"
     found = found_at(stack, "non-finite", message, also, subjects=names, notes=notes)
     found.help = help or found.help
     return found
@@ -227,6 +209,9 @@ def _in_backward(value: Value, node: Node) -> tuple[list[str], str]:
     notes = [f"born in backward: the derivative of {value_text(value)} gives {outcome}"]
     if value.hazard:
         return [*notes, value.hazard], ""
+    if any(source.health and source.health.nans for source in value.sources):
+        notes.append("its operand holds NaN, and masking the result is too late: 0 * NaN is NaN")
+        return notes, "replace or drop the NaN entries before this op"
     if any(_bad(source) for source in value.sources):
         notes.append("its operand holds Inf from a mask, and 0 * Inf is NaN")
         return notes, "apply the mask after this op, or mask with a large finite number"

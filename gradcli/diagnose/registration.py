@@ -72,7 +72,9 @@ def _held(flow: Flow) -> Iterator[Finding]:
             note = f"`{first.holder}` requires a gradient, but is not an `nn.Parameter`"
             help = "wrap it in `nn.Parameter`, or in `nn.ParameterList` for several"
         else:
-            note = f"`{first.holder}` is a plain Python object, which modules do not look into"
+            note = (
+                f"`{first.holder}` is a plain {first.holder_type}, which modules do not look into"
+            )
             help = "use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`"
         also = {"created here": _outside(first.value.stack, first.assigned)}
         yield found_at(

@@ -25,6 +25,7 @@ OPERATORS = {
     "torch.compile": "compiled code",
     "__getitem__": "indexing",
     "__setitem__": "item assignment",
+    "state_dict": "`state_dict()`",
     "__deepcopy__": "`deepcopy()`",
     "__array__": "conversion to NumPy",
     "__bool__": "a truth test",

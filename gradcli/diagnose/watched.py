@@ -12,21 +12,7 @@ from gradcli.facts.passes import Pass, Value, Watched
 from gradcli.report.model import TensorRow
 
 ELEMENTWISE = frozenset(
-    [
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "true_divide",
-        "pow",
-        "where",
-        "maximum",
-        "minimum",
-        "expand",
-        "expand_as",
-        "broadcast_to",
-    ]
+    "add sub rsub mul div true_divide pow where maximum minimum expand expand_as broadcast_to".split()
 )
 
 

@@ -2,78 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradcli.diagnose import gradients
 from gradcli.diagnose.flow import Flow, reach
-from gradcli.diagnose.source import found_at, op_text, site, value_text
-from gradcli.errors import listing
+from gradcli.diagnose.source import site
+from gradcli.diagnose.zero_causes import STEPS, Cause, zero_finding
 from gradcli.facts.passes import Node, Parameter, Value
 from gradcli.report.model import Finding
-from gradcli.report.names import say
 
-STEPS = frozenset(
-    [
-        "round",
-        "floor",
-        "ceil",
-        "trunc",
-        "fix",
-        "sign",
-        "sgn",
-        "heaviside",
-        "bernoulli",
-        "normal",
-        "floor_divide",
-        "floordiv",
-    ]
-)
-"""Ops whose derivative is zero everywhere."""
-
-SATURATING = frozenset(
-    [
-        "relu",
-        "relu6",
-        "clamp",
-        "clip",
-        "clamp_min",
-        "clamp_max",
-        "hardtanh",
-        "hardsigmoid",
-        "hardswish",
-        "threshold",
-        "sigmoid",
-        "tanh",
-        "softmax",
-        "softplus",
-        "gelu",
-        "silu",
-        "elu",
-        "exp",
-        "hardshrink",
-        "softshrink",
-        "maximum",
-        "minimum",
-        "max",
-        "min",
-    ]
-)
 LINEAR = ("linear", "conv", "add", "sub", "rsub", "matmul", "expand", "repeat", "multi_head")
 GATHERING = ("Cat", "Stack", "CopySlices", "IndexPut", "Scatter", "PadNd")
 """Backward nodes that only hand each operand its share of the gradient."""
 
 
-class Cause(NamedTuple):
-    kind: str  # op, zeros, cancels, chance or weights
-    value: Value  # the op's result
-    zeros: frozenset[Value] = frozenset()  # where its all-zero factors come from
-
-
 def check(flow: Flow) -> Iterator[Finding]:
     facts = flow.facts
     zeroed = facts.with_status("zero")
-    if not zeroed or facts.loss != facts.loss:
+    if not zeroed or math.isnan(facts.loss or 0.0):
         return
     search = _Search(flow)
     causes = gradients.origins(
@@ -90,21 +38,7 @@ def check(flow: Flow) -> Iterator[Finding]:
         groups.setdefault(key, (cause, []))[1].append(parameter)
     for cause, parameters in groups.values():
         names = [parameter.name for parameter in parameters]
-        message = say(names, "gets a gradient", "get gradients") + " of exactly zero"
-        if cause is None:
-            notes = ["the graph is whole; the op that zeroes the gradient was not seen"]
-            yield found_at((), "zero-gradient", message, subjects=names, notes=notes, help="")
-        elif parameters[0] in passing:
-            notes = [_why_harmless(flow, cause)]
-            details: dict[str, Any] = {
-                "severity": "info",
-                "subjects": names,
-                "notes": notes,
-                "help": "",
-            }
-            yield found_at(cause.value.stack, "zero-gradient", message, **details)
-        else:
-            yield _fault(flow, cause, message, names)
+        yield zero_finding(flow, cause, names, passes=parameters[0] in passing)
 
 
 def _is_zero(value: Value) -> bool:
@@ -147,7 +81,15 @@ class _Search:
             operands = [
                 operand for operand in operands if len(operand.shape) != 1 or not operand.leaf
             ]
-        elif value.op in ("cat", "stack", "__setitem__", "add", "add_", "sub", "sub_"):
+        elif value.op in (
+            "cat",
+            "stack",
+            "__setitem__",
+            "add",
+            "add_",
+            "sub",
+            "sub_",
+        ) or value.op.endswith(("_loss", "cross_entropy")):
             return []
         elif value.op in ("__getitem__", "embedding", "gather", "index_select"):
             operands = [operand for operand in operands if not operand.live and not operand.leaf]
@@ -190,6 +132,7 @@ def _passing(flow: Flow, causes: dict[Parameter, list[Cause]]) -> dict[Parameter
     """The parameters whose gradient will come by itself, or is zero by symmetry."""
     moving = {p.value for p in flow.facts.parameters if p.row.status == "ok"}
     moving |= {stray.value for stray in flow.facts.strays}
+    spoils_a_weight = {c for p, own in causes.items() for c in own if not _is_shift(p, c)}
     passing: dict[Parameter, Cause] = {}
     while True:
         before = len(passing)
@@ -199,13 +142,17 @@ def _passing(flow: Flow, causes: dict[Parameter, list[Cause]]) -> dict[Parameter
                     passing[parameter] = cause
                     moving.add(parameter.value)
                     break
-                if cause.kind == "cancels" and sum(size > 1 for size in parameter.row.shape) <= 1:
-                    siblings = [p for p in causes if cause in causes[p] and len(p.row.shape) > 1]
-                    if not siblings or siblings == [parameter]:
-                        passing[parameter] = cause
-                        break
+                if cause.kind == "cancels" and cause not in spoils_a_weight:
+                    passing[parameter] = cause
+                    break
         if len(passing) == before:
             return passing
+
+
+def _is_shift(parameter: Parameter, cause: Cause) -> bool:
+    """A bias, or a tensor that is itself added or subtracted."""
+    added = cause.value.op.strip("_").startswith(("add", "sub", "expand", "repeat"))
+    return len(parameter.row.shape) <= 1 or (added and parameter.value in cause.value.sources)
 
 
 def _clusters(flow: Flow, causes: dict[Parameter, list[Cause]]) -> dict[Cause, Cause]:
@@ -223,61 +170,3 @@ def _clusters(flow: Flow, causes: dict[Parameter, list[Cause]]) -> dict[Cause, C
         for members, joined in clusters
         for cause in joined
     }
-
-
-def _named(flow: Flow, values: frozenset[Value]) -> list[str]:
-    return [parameter.name for value, parameter in flow.parameter_of.items() if value in values]
-
-
-def _why_harmless(flow: Flow, cause: Cause) -> str:
-    if cause.kind == "chance":
-        return "a random mask, as in stochastic depth, dropped this branch in this pass"
-    if cause.kind == "cancels" and not cause.zeros:
-        return "a shift that a later softmax, normalisation or difference removes has no gradient"
-    names = _named(flow, cause.zeros)
-    zeros = say(names, "starts", "start") if names else "a parameter starts"
-    return f"{zeros} at zero, which blocks the gradient only until the first updates"
-
-
-def _fault(flow: Flow, cause: Cause, message: str, names: list[str]) -> Finding:
-    value, op, also = cause.value, value_text(cause.value), {}
-    operand = value.sources[0].health if value.sources else None
-    help = ""
-    if cause.kind == "zeros":
-        weights = _named(flow, cause.zeros)
-        inputs = [flow.facts.inputs[zero] for zero in cause.zeros if zero in flow.facts.inputs]
-        origin = min(cause.zeros, key=lambda zero: zero.time)
-        also = {"the zeros come from here": origin.stack if origin.op else ()}
-        if len(weights) > 1:
-            note = (
-                f"{listing(weights)} are all zero, and each one's gradient is a multiple of another"
-            )
-            help = "start all but one of the factors with random values"
-        elif origin.health and not origin.health.size:
-            note, help = f"{op} works on an empty tensor", "use a batch that exercises this branch"
-        else:
-            zero = listing(weights or inputs) or "its other operand"
-            note = f"at {op}, {zero} is all zeros, and so is the gradient that passes through"
-            help = "give that operand values other than zero"
-    elif cause.kind == "cancels":
-        note = f"the gradients that {op} passes back cancel out exactly"
-        help = "check for a value that is subtracted from itself, or normalised over one element"
-    elif value.op.strip("_") in STEPS:
-        note = f"the derivative of {op} is zero everywhere"
-        help = "use a straight-through estimator, `x + (f(x) - x).detach()`, as the last op"
-    elif value.op.strip("_") in SATURATING and operand and operand.low <= operand.high:
-        span = (
-            f"is {operand.low:.3g}"
-            if operand.low == operand.high
-            else (f"lies between {operand.low:.3g} and {operand.high:.3g}")
-        )
-        note = f"{op} is flat here: its input {span}"
-        help = (
-            f"bring the input to where {op_text(value.op)} has a slope, or use an op that keeps one"
-        )
-    else:
-        note = f"{op} receives a gradient, and passes only zeros on to these parameters"
-        help = "check that this op keeps the part of its input that they produce"
-    return found_at(
-        value.stack, "zero-gradient", message, also, subjects=names, notes=[note], help=help
-    )

@@ -141,6 +141,8 @@ class Inspection:
         if not facts.failure and not self.on_meta:
             self._differentiate_inputs(step, batch, before)
             facts.lucky = self._retry(facts, batch, before)
+        elif facts.failure and self._chance_steers(facts, before):  # no retry can tell
+            facts.lucky = frozenset(parameter.name for parameter in facts.parameters)
         return step, facts
 
     def _observe(self, batch: Batch, before: ModelState) -> Pass:

@@ -78,6 +78,7 @@ class Value:
     shape: tuple[int, ...]
     cut: Cut | None = None
     block: Stack = ()  # where gradients were switched off, for a `no-grad` cut
+    called: str = ""  # the helper of torch's that made the cut
     memory: Memory | None = None
     leaf: bool = False  # a parameter, or any tensor that collects a `.grad`
     parameter: bool = False
@@ -131,6 +132,7 @@ class Stray:
     name: str
     value: Value
     holder: str  # the attribute it hangs from
+    holder_type: str
     assigned: Stack
     kind: Literal["layer", "tensor", "computed"]
 

@@ -59,11 +59,18 @@ def _checked(factory: Callable[..., Any], name: str, arguments: dict[str, Any]) 
     ]:
         flags = " ".join(f"--arg {key}=VALUE" for key in needed)
         raise GradcliError(f"`{name}` needs arguments", f"pass {flags}, or `args:` in the spec")
-    result = dict(arguments)
-    for key, each in named.items():  # `no` and `off` are text, except where a boolean is wanted
-        if key in result and (isinstance(each.default, bool) or each.annotation in (bool, "bool")):
-            result[key] = TRUTHS.get(str(result[key]).lower(), result[key])
-    return result
+    return {key: _typed(value, named.get(key)) for key, value in arguments.items()}
+
+
+def _typed(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """Text such as `off` or `"16"`, where the parameter's default or annotation wants otherwise."""
+    for kind in (bool, int, float) if isinstance(value, str) and parameter else ():
+        if parameter and (
+            type(parameter.default) is kind or parameter.annotation in (kind, kind.__name__)
+        ):
+            with suppress(KeyError, ValueError):
+                return TRUTHS[value.lower()] if kind is bool else kind(value)
+    return value
 
 
 def optional(package: str, extra: str) -> Any:

@@ -10,7 +10,7 @@ unused:
     it was created. A branch that is skipped at random, and gets its gradient on a retry, is
     info.
   help: >-
-    call it in `forward`, remove it, or freeze it if it should not train
+    use it in `forward`, remove it, or freeze it if it should not train
   command: gradcli check example.py --input 4x8
   example: |2
       class Net(nn.Module):
@@ -182,7 +182,7 @@ zero-gradient:
     behind a zero-initialised head or LoRA factor, or under stochastic depth.
   help: >-
     keep the op's input where it has a slope, or use a straight-through estimator
-  command: gradcli check example.py --input 4x8
+  command: gradcli check example.py --input 4x8 --fail-on warning
   example: |2
       class Net(nn.Module):
           def __init__(self):
@@ -250,7 +250,7 @@ loss-broadcast:
     model learns their mean. The finding points at the op. Outer products that are spelt out
     with `None` or `unsqueeze` are left alone.
   help: >-
-    give both the same shape first, with `.squeeze(-1)` or `.unsqueeze(-1)`
+    give both the same shape first, with `.squeeze()` or `.unsqueeze()`
   command: gradcli check example.py --input 4x8 --fail-on warning
   example: |2
       class Net(nn.Module):

@@ -59,7 +59,9 @@ def parse_input(item: Item) -> Input:
         return TensorSpec(shape=item.parsed(parse_shape))
     if isinstance(value, list):
         return [parse_input(entry) for entry in item.each()]
-    if value is None or isinstance(value, bool | float):
+    if value is None:
+        raise item.error(f"`{item.name}` is empty", "give a shape, or {value: null} to pass None")
+    if isinstance(value, bool | float):
         raise item.error(f"`{value}` is not a shape", f"to pass it as it is: {{value: {value}}}")
     if str(value).lower().endswith(DATA_FILES):
         return TensorSpec(file=item.path(value))

@@ -132,4 +132,6 @@ def read_yaml(path: Path) -> Any:
             f"{path} is larger than the 1 MiB limit for a spec",
             "keep large data in a `{file: ...}` input",
         )
-    return parse_yaml(read_text(path, most=MAX_BYTES), str(path))
+    # As pasted from a web page or a chat: no-break spaces, and a code fence around it.
+    text = re.sub(r"(?m)^```\w*[ \t]*(?=\r?$)", "", read_text(path, most=MAX_BYTES))
+    return parse_yaml(text.replace("\u00a0", " "), str(path))
