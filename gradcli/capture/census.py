@@ -16,7 +16,7 @@ from gradcli.capture.inventory import Entry
 from gradcli.capture.recorder import Recorder
 from gradcli.capture.variables import variable_names
 from gradcli.facts.loop import Career, OptimizerRecord
-from gradcli.facts.passes import Stack, in_forward
+from gradcli.facts.passes import Stack, Value, in_forward
 from gradcli.report.names import joined
 
 
@@ -134,7 +134,7 @@ class Census:
                     members[id(entry.tensor)] = member
         known = {*members, *map(id, twins.values())}
         for key, tensor in active.items():
-            if key not in known and (name := self._bare_name(tensor, key in holders, bool(models))):
+            if key not in known and (name := self._bare_name(tensor, key in holders, models)):
                 members[key] = self._member(Entry(name, tensor), None, None)
         for key, member in members.items():
             member.career.optimizers = holders.get(key, [])
@@ -189,32 +189,22 @@ class Census:
             self._prefixes[root], self._given_names[prefix] = prefix, weakref.ref(root)
         return prefix
 
-    def _bare_name(self, tensor: Tensor, optimized: bool, has_models: bool) -> str | None:
+    def _bare_name(self, tensor: Tensor, optimized: bool, models: list[_Model]) -> str | None:
         if career := self.careers.get(tensor):
             return career.name if career.model is None else None
-        value = self.recorder.tracer.known.get(tensor)
-        stack = value.stack if value else ()
-        parameter = isinstance(tensor, nn.Parameter)
         if name := self.variable(tensor):
             return name
-        # A parameter that no module holds any more was replaced, or lived for one forward pass.
-        dropped = (
-            parameter
-            and has_models
-            and len(stack) > 0
-            and (optimized and value not in self._used())
-        )
-        if dropped or in_forward(stack) or not (parameter or optimized):
+        known = self.recorder.tracer.known
+        value, parameter = known.get(tensor), isinstance(tensor, nn.Parameter)
+        if not (parameter or optimized) or (value and in_forward(value.stack)):
             return None
+        if parameter and value and models:
+            # No module holds it: it was replaced, or an attribute holds only a result of it.
+            users = [v for v in self.recorder.tracer.values if v.live and value in v.sources]
+            attributes = {known.get(entry.tensor) for model in models for entry in model.strays}
+            if (optimized and not users) or _made_with(value, attributes):
+                return None
         return f"tensor{sum(career.model is None for career in self.by_name.values())}"
-
-    def _used(self) -> set[object]:
-        return {
-            source
-            for value in self.recorder.tracer.values
-            if value.live
-            for source in value.sources
-        }
 
     def _member(self, entry: Entry, model: str | None, twin: Tensor | None) -> Member:
         tensor, tracer = entry.tensor, self.recorder.tracer
@@ -232,10 +222,16 @@ class Census:
             )
             if earlier := self.by_name.get(entry.name):
                 career.rebuilt = 0 if earlier.moved or earlier.optimizers else earlier.rebuilt + 1
+                career.supplants = earlier.supplants or bool(earlier.optimizers)
                 self.retired.extend([earlier] * (earlier.passes > 1))
             self.careers[tensor] = self.by_name[entry.name] = career
         entry.name, career.dtype = career.name, nest.dtype_name(tensor)
         return Member(entry, career, twin=twin)
+
+
+def _made_with(leaf: Value, attributes: set[Value | None]) -> bool:
+    """As in `self.w = nn.Parameter(...).to(device)`, on one line."""
+    return any(held and not held.leaf and held.stack == leaf.stack for held in attributes)
 
 
 def held_by(optimizer: Optimizer) -> Iterable[Tensor]:

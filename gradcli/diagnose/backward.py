@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Collection
+from itertools import islice
 
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import found_at, op_text, site, value_text
@@ -67,9 +69,10 @@ def _overwrite(flow: Flow, saver: Value, message: str) -> Write | None:
 
 def _graph_reused(flow: Flow, failure: Failure, freed: Value | None) -> Finding:
     message = "backward reaches a graph that an earlier backward has freed"
-    unspent = reach(flow.facts.roots, lambda v: v.sources if v.live and not v.spent else ())
-    spent = [value for value in unspent if value.spent]
-    carried = next((v for v in spent[:20] if freed in flow.differentiated([v])), None)
+    # An LSTM's state was not itself differentiated, though its sibling, the output, was.
+    carried, unspent = _carried(flow, freed, lambda value: value.spent)
+    if carried is None:
+        carried, unspent = _carried(flow, freed, lambda value: value.time < flow.facts.start)
     if carried is None:
         notes = ["the tensor that leads back into that graph was not seen"]
         return found_at(failure.stack, "graph-reused", message, notes=notes)
@@ -77,6 +80,19 @@ def _graph_reused(flow: Flow, failure: Failure, freed: Value | None) -> Finding:
     also = {"used again here": user.stack if user else (), "backward fails here": failure.stack}
     note = "a tensor from this line was part of an earlier backward pass, and is part of this one"
     return found_at(_holder(flow, carried, failure), "graph-reused", message, also, notes=[note])
+
+
+def _carried(
+    flow: Flow, freed: Value | None, is_old: Callable[[Value], bool]
+) -> tuple[Value | None, Collection[Value]]:
+    """The old value nearest to the loss that leads to the freed one, and what was searched."""
+    searched = reach(flow.facts.roots, lambda v: v.sources if v.live and not is_old(v) else ())
+    old = (value for value in searched if value.live and not value.leaf and is_old(value))
+    for value in islice(old, 20) if freed else ():
+        # The results of one call share their stack.
+        if any(freed and v.stack is freed.stack for v in flow.differentiated([value])):
+            return value, searched
+    return None, searched
 
 
 def _holder(flow: Flow, carried: Value, failure: Failure) -> Stack:

@@ -55,8 +55,11 @@ class Ledger:
         self._spoilt = False
 
     def settle(self, found: Finding, step: int) -> None:
-        if len(self.settled) < MOST:
-            self.settled.setdefault(identity(found), replace(found, step=step))
+        key = identity(found)
+        if first := self.settled.get(key):
+            self.settled[key] = about(first, list(dict.fromkeys(first.subjects + found.subjects)))
+        elif len(self.settled) < MOST:
+            self.settled[key] = replace(found, step=step)
 
     def add(self, facts: Pass, findings: list[Finding], step: int, urgent: Collection[str]) -> None:
         """`urgent` names the parameters whose missing gradient is about to crash the script."""
@@ -213,11 +216,14 @@ class Ledger:
 
 
 def _still_holds(found: Finding, careers: dict[str, Career]) -> Finding | None:
-    """What `parameters()` misses is no fault if the script trains it all the same."""
-    if found.code != "unregistered" or not found.subjects:
+    """Not for what has since been unfrozen, or is trained though `parameters()` misses it."""
+    if found.code not in ("frozen", "unregistered") or not found.subjects:
         return found
     known = [careers[name] for name in found.subjects if name in careers]
-    names = [career.name for career in known if not (career.moved or career.optimizers)]
+    if found.code == "frozen":
+        names = [c.name for c in known if found.severity == "error" or not c.reached]
+    else:
+        names = [c.name for c in known if not (c.moved or c.optimizers)]
     return about(found, names) if names else None
 
 

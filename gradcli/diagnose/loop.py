@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import dropwhile
 
-from gradcli.diagnose.flow import Flow
-from gradcli.diagnose.source import found_at, op_text, site
-from gradcli.diagnose.watched import why_none
-from gradcli.facts.loop import Career, GradRead, Loop, OptimizerRecord
+from gradcli.diagnose import habits
+from gradcli.diagnose.source import found_at, site
+from gradcli.facts.loop import Career, Loop, OptimizerRecord
 from gradcli.facts.passes import Stack, in_forward
 from gradcli.report.model import Finding
 from gradcli.report.names import say
@@ -50,38 +49,39 @@ def _first_step(careers: list[Career]) -> int:
     return min(career.first.step for career in careers if career.first)
 
 
-def _not_in_optimizer(loop: Loop) -> Iterator[Finding]:
-    if not any(career.moved for career in loop.careers) and not any(
-        o.steps for o in loop.optimizers
-    ):
-        return
-    left_out = [
-        c for c in _unmoved(loop) if not c.optimizers and (c.passes > 1 or _built_in_forward(c))
-    ]
-    trained = {career.model for career in loop.careers if career.optimizers or career.moved}
+def _anything_trains(loop: Loop) -> bool:
+    return any(c.moved for c in loop.careers) or any(o.steps for o in loop.optimizers)
 
-    def fixed_function(career: Career) -> bool:
+
+def _not_in_optimizer(loop: Loop) -> Iterator[Finding]:
+    unheld = [c for c in _unmoved(loop) if not c.optimizers] if _anything_trains(loop) else []
+    names = {career.name for career in unheld}
+    # The models of which some other part is trained.
+    trained = {c.model for c in loop.careers if (c.optimizers or c.moved) and c.name not in names}
+    left_out = [
+        career
+        for career in unheld
+        if career.passes > 1
+        or _built_in_forward(career)
+        or (career.supplants and career.model in trained)
+    ]
+
+    def is_fixed(career: Career) -> bool:
         return career.model not in trained and not career.training
 
-    for group, names in _grouped(
-        left_out, lambda c: (fixed_function(c), site(_omission(loop, c)[0]))
-    ):
-        first = group[0]
-        stack, note = _omission(loop, first)
-        code = "unregistered" if _built_in_forward(first) else "not-in-optimizer"
-        message = (
-            say(names, "gets", "get")
-            + " gradients, and nothing updates "
-            + ("them" if names[1:] else "it")
+    omissions = {c: _omission(loop, c, whole=c.model not in trained) for c in left_out}
+    for group, subjects in _grouped(left_out, lambda c: (is_fixed(c), site(omissions[c][0]))):
+        stack, note = omissions[group[0]]
+        code = "unregistered" if _built_in_forward(group[0]) else "not-in-optimizer"
+        message = say(
+            subjects, "gets gradients and is never updated", "get gradients and are never updated"
         )
         found = found_at(
-            stack, code, message, subjects=names, notes=[note], step=_first_step(group)
+            stack, code, message, subjects=subjects, notes=[note], step=_first_step(group)
         )
         if code == "unregistered":
-            found.help = (
-                "create it in `__init__`; a lazy module such as `nn.LazyLinear` finds its own size"
-            )
-        elif fixed_function(first):
+            found.help = "create it in `__init__`; `nn.LazyLinear` and its kin find their own size"
+        elif is_fixed(group[0]):
             found.severity, found.help = "info", "`requires_grad_(False)` would save the work"
             found.notes = ["its model is in eval mode, and seems to serve as a fixed function"]
         yield found
@@ -91,16 +91,20 @@ def _built_in_forward(career: Career) -> bool:
     return career.model is not None and in_forward(career.assigned)
 
 
-def _omission(loop: Loop, career: Career) -> tuple[Stack, str]:
-    """The likeliest line at which a parameter was left out."""
+def _omission(loop: Loop, career: Career, whole: bool) -> tuple[Stack, str]:
+    """The likeliest line at which a parameter, or its `whole` model, was left out."""
     if _built_in_forward(career):
         return career.assigned, "it is created in the forward pass, after the optimizer was"
     if not loop.optimizers:
         return career.assigned, "the script updates other parameters by hand, and not these"
     if career.assigned and all(career.order > optimizer.order for optimizer in loop.optimizers):
-        built = tuple(dropwhile(lambda frame: frame.function == "__init__", career.assigned))
+        outer = {frame.function for frame in loop.optimizers[-1].created}
+        built = dropwhile(
+            lambda f: f.function not in outer if whole else f.function == "__init__",
+            career.assigned,
+        )
         note = "it was created here, after the optimizer had taken its parameters"
-        return built or career.assigned, note
+        return tuple(built) or career.assigned, note
 
     def suspicion(optimizer: OptimizerRecord) -> tuple[bool, ...]:
         held = [other for other in loop.careers if optimizer in other.optimizers]
@@ -111,7 +115,9 @@ def _omission(loop: Loop, career: Career) -> tuple[Stack, str]:
     optimizer = max(reversed(loop.optimizers), key=suspicion)
     if suspicion(optimizer)[0]:
         return optimizer.created, "this optimizer holds only parameters that an earlier one has too"
-    return optimizer.created, "no optimizer holds them; this is the likeliest to have been meant to"
+    return optimizer.created, "left out of this optimizer" + ", and of every other" * (
+        len(loop.optimizers) > 1
+    )
 
 
 def _stale(loop: Loop) -> Iterator[Finding]:
@@ -121,9 +127,12 @@ def _stale(loop: Loop) -> Iterator[Finding]:
         message = say(names, "is", "are") + " updated with gradients that were already applied"
         note = "this backward adds to a `.grad` that has not been cleared since the last update"
         also = {"applied here": next((each.stepped for each in group[0].optimizers), ())}
-        yield found_at(
+        found = found_at(
             stack, "stale-gradient", message, also, subjects=names, notes=[note], step=step
         )
+        if not group[0].optimizers:
+            found.help = "set each `.grad` to None, or call `.grad.zero_()`, after the update"
+        yield found
 
 
 def _cleared(loop: Loop) -> Iterator[Finding]:
@@ -159,9 +168,7 @@ def _cleared(loop: Loop) -> Iterator[Finding]:
         if place not in reported and habitual and len(wastes) > (1 if loop.finished else PATIENCE):
             step, cleared, backward, names = wastes[0]
             message = say(names, "loses", "lose") + " the gradients of a whole backward pass"
-            note = (
-                f"{len(wastes)} backward passes were cleared here before any update had used them"
-            )
+            note = "pass after pass, gradients are cleared here before any update has used them"
             also = {"computed here": backward}
             yield found_at(
                 cleared or backward,
@@ -177,7 +184,7 @@ def _cleared(loop: Loop) -> Iterator[Finding]:
 def _no_update(loop: Loop) -> Iterator[Finding]:
     def reason(career: Career) -> tuple[Stack, str, str] | None:
         if not career.optimizers:
-            trains = any(c.moved for c in loop.careers) or any(o.steps for o in loop.optimizers)
+            trains = _anything_trains(loop)
             if (
                 trains
                 or career.passes < 3
@@ -217,8 +224,8 @@ def _no_update(loop: Loop) -> Iterator[Finding]:
                 )
             return (
                 optimizer.created,
-                "the learning rate is 0",
-                "raise it, or freeze these parameters",
+                "at each update, this optimizer's learning rate is 0",
+                "check its `lr`, and any code that writes to `param_groups`",
             )
         if career.dtype in HALF_PRECISION:
             note = f"at a learning rate of {last:g}, {career.dtype} rounds each update away"
@@ -246,60 +253,11 @@ def _no_update(loop: Loop) -> Iterator[Finding]:
         yield found
 
 
-def _unfilled_grads(loop: Loop) -> Iterator[Finding]:
-    for read in loop.reads:
-        if read.after or not read.retained or loop.finished:
-            yield _unfilled(read)
-
-
-def _unfilled(read: GradRead) -> Finding:
-    value, name = read.value, f"`{read.name}`" if read.name else "a computed tensor"
-    notes, help = [], "call `.retain_grad()` on it before `backward()`, or see it with `--watch`"
-    if not read.retained:
-        notes.append(
-            f"it is the result of {op_text(value.op)}, and PyTorch keeps `.grad` only for leaves"
-        )
-    if read.after is None:
-        notes.append("no backward pass had run through it when it was needed")
-        help = "read it after `backward()`" if read.retained else help
-    elif value.spent or any(node.value is value for node in read.after.nodes):
-        notes.append(
-            "a gradient did flow through it" + ", before `retain_grad()` was called" * read.retained
-        )
-    else:
-        notes.append(f"no gradient flowed through it: {why_none(Flow(read.after), value)}")
-        help = "read the gradient of a tensor that the loss is computed from"
-    message = f"`.grad` of {name} is None" + (
-        " despite `retain_grad()`" if read.retained else ": it is not a leaf"
-    )
-    found = found_at(
-        value.stack or read.stack,
-        "non-leaf",
-        message,
-        {"needed here": read.stack},
-        notes=notes,
-        step=read.step,
-    )
-    found.subjects, found.severity = [read.name] * bool(read.name), "warning"
-    if not read.retained and any(
-        source.leaf and source.live and source.stack == value.stack for source in value.sources
-    ):
-        found.severity = (
-            "error"  # made from a leaf on the same line, so it was meant to be that leaf
-        )
-    else:
-        found.help = help
-    return found
-
-
-def _bypassed(loop: Loop) -> Iterator[Finding]:
-    for step, module, stack in loop.bypasses:
-        yield found_at(
-            stack,
-            "hook-bypassed",
-            f"calling `.forward()` skips the hooks of this {module}",
-            step=step,
-        )
-
-
-RULES = (_not_in_optimizer, _stale, _cleared, _no_update, _unfilled_grads, _bypassed)
+RULES = (
+    _not_in_optimizer,
+    _stale,
+    _cleared,
+    _no_update,
+    habits.unfilled_grads,
+    habits.bypassed_hooks,
+)

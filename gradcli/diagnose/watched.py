@@ -12,7 +12,8 @@ from gradcli.facts.passes import Pass, Value, Watched
 from gradcli.report.model import TensorRow
 
 ELEMENTWISE = frozenset(
-    "add sub rsub mul div true_divide pow where maximum minimum expand expand_as broadcast_to".split()
+    "add sub rsub mul div true_divide pow where maximum minimum "
+    "expand expand_as broadcast_to".split()
 )
 
 

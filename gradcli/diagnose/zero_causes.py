@@ -84,7 +84,7 @@ def _flat_op(cause: Cause) -> tuple[str, str]:
     operand, result = source.health, value.health
     constant = result is not None and (result.zero or result.low == result.high)
     if name in ("softmax", "log_softmax", "cross_entropy") and constant and 1 in source.shape:
-        note = f"{op} runs over a dimension of size 1 (of {shape_text(source.shape)}), so its result is constant"
+        note = f"{op} over a dimension of size 1 (in {shape_text(source.shape)}) is constant"
         return note, "check `dim`, and that there is more than one class or key"
     if cause.kind == "cancels" or len(set(value.sources)) < len(value.sources):
         help = "check for a value that is subtracted from itself, or normalised over one element"

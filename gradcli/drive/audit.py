@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradcli.capture import private
-from gradcli.capture.census import Census, Member
+from gradcli.capture.census import Census, Member, held_by
 from gradcli.capture.identity import IdentityMap
 from gradcli.capture.intercept import BackwardCall
 from gradcli.capture.stats import all_finite, measure
@@ -130,6 +131,21 @@ class Auditor:
         else:
             facts.values, facts.nodes, facts.watched = [], [], []
         return facts
+
+    def assigned_by_hand(
+        self, optimizer: Optimizer, rows: dict[str, ParameterRow]
+    ) -> dict[str, ParameterRow]:
+        """Rows for gradients that no backward made, as when they are copied from another model."""
+        found = {}
+        for tensor in held_by(optimizer):
+            career = self.census.careers.get(tensor)
+            row = rows.get(career.name) if career else None
+            if career and row and row.grad is None and tensor.grad is not None:
+                (grad,) = measure([tensor.grad], self.recorder.watcher.values)
+                if grad.status != "zero":  # which `zero_grad` may have left
+                    career.reached = True
+                    found[row.name] = replace(row, grad=grad, status=grad.status)
+        return found
 
     def _parameter(self, audit: Audit, member: Member, grad: GradStats | None) -> Parameter:
         career = member.career

@@ -239,6 +239,7 @@ class Training:
         step = self.steps.open
         if self._audited and not self.interceptor.in_backward and not step.overflowed:
             self.lifecycle.optimizer_uses(optimizer, step.number)
+            step.latest |= self.auditor.assigned_by_hand(optimizer, step.latest)
 
     def update_ends(self, optimizer: Optimizer) -> None:
         step, record = self.steps.open, self.census.record_of(optimizer)

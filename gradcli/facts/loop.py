@@ -36,6 +36,7 @@ class Career:
     training: bool = True  # its model is in train mode
     data: bool = False  # a tensor that is differentiated at, not learnt
     rebuilt: int = 0  # how many untrained tensors had this name before it
+    supplants: bool = False  # it took the name of one that an optimizer holds
     reached: bool = False  # a backward pass gave it a gradient, if only of zeros
     passes: int = 0  # that gave it a gradient other than zeros
     first: Event | None = None  # the first of those

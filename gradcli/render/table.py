@@ -104,7 +104,7 @@ def _parameters(page: Page, result: Report) -> None:
     for row in rows:
         if row.aliases:
             page.paragraph(("tied: ", "dim"), " = ".join([row.name, *row.aliases]))
-    if any(row.shard for row in rows):
+    if any(row.shard and row.grad for row in rows):
         page.line("sharded gradients are shown only as far as their ranks reported them")
 
 

@@ -149,6 +149,8 @@ def verdict(report: Report, view: View) -> str:
     summary = count(statuses.total(), "parameter")
     if step and not statuses:
         summary = count(len(step.tensors), "tensor")
+    elif statuses.keys() == {"ok"} and report.failures("warning"):
+        pass  # "all ok" would seem to take the findings back
     elif len(statuses) == 1:
         summary += f", all {next(iter(statuses))}"
     elif statuses:

@@ -364,7 +364,7 @@ stale-gradient:
     `backward()` adds to `.grad`. Unless it is cleared after an update, each step applies the
     sum of all gradients so far. Accumulating several passes before one update is fine.
   help: >-
-    call `zero_grad()` between each update and the next `backward()`
+    call `zero_grad()` after each update, and inside the closure if there is one
   command: gradcli run example.py
   example: |2
       model = nn.Linear(8, 1)
@@ -381,7 +381,7 @@ cleared-before-step:
     The gradients of a backward pass are cleared before any update has used them. The finding
     points at the `zero_grad`.
   help: >-
-    clear gradients only after `step()`, or before the first `backward()` of a step
+    call `step()` between each `backward()` and the `zero_grad()` that clears it
   command: gradcli run example.py
   example: |2
       model = nn.Linear(8, 1)
