@@ -70,10 +70,16 @@ def test_lora_is_clean_and_its_checkpoint_bug_is_named(gradcli, write):
     assert "use_reentrant=False" in found["help"]
 
 
-def test_a_7b_config_is_checked_on_meta(gradcli):
+def test_a_cut_is_found_in_a_7b_config_on_meta(gradcli, monkeypatch):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)).detach() * self.up_proj(x))
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", forward)
     hf.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained("llama")
     result = gradcli("check hf:llama --device meta --format json")
-    assert result.status == 0 and len(result.rows()) == 291, result.err
+    (found,) = result.json["findings"]
+    assert (found["code"], len(found["subjects"]), len(result.rows())) == ("detached", 32, 291)
+    assert found["location"]["line"] == forward.__code__.co_firstlineno + 1
 
 
 def test_remote_code_runs_only_when_asked_for(gradcli, write, monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 GRADCLI = [sys.executable, "-m", "gradcli"]
 
@@ -163,6 +164,8 @@ def torchrun(write):
     write("train.py", DISTRIBUTED)
 
     def launch(mode):
+        if "fsdp" in mode and torch.__version__ < "2.7":
+            pytest.skip("FSDP2 needs a GPU in this torch")
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
         flags = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m gradcli run"

@@ -46,6 +46,8 @@ def load(spec: Spec) -> Subject:
 
     kind, remote = _model_class(transformers, config, spec.trust_remote_code)
     notes = []
+    if getattr(config, "auto_map", None) and not spec.trust_remote_code:
+        notes.append("the model's own code was not used; --trust-remote-code runs it")
     no_weights = (
         Path(base).is_dir()
         and not any(Path(base).glob("*model*.safetensors"))
