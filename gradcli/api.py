@@ -94,9 +94,10 @@ def inspect(
         seed=seed,
         mode="train" if module.training else "eval",
     )
-    # Copies, so that no gradient reaches the caller's tensors or the graph that made them.
-    given = (list(inputs), dict(kwargs or {}), target)
-    batch = Batch(*private.map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), given))
+    with torch.inference_mode(False):
+        batch = Batch(*private.map_tensors(_own_copy, (list(inputs), dict(kwargs or {}), target)))
+    if module is not model:
+        batch.give_something_to_differentiate(module)
     tensors = [*module.parameters(), *batch.tensors(module).values()]
     device = tensors[0].device if tensors else torch.device("cpu")
     spec = replace(spec, model=name, device=str(device))
@@ -108,12 +109,24 @@ def inspect(
     with (
         left_as_found(nn.ModuleList([module, *others])),
         eagerly() as compiled,
-        torch.enable_grad(),
+        _gradients_on(),
     ):
         if seed is not None:
             seed_everything(seed)
         job = Job(spec, module, repeat(batch), objective, device, name, compiled=compiled)
         return Report(**vars(outermost(Inspection(job, recorder_for(spec)).report)))
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """So that no gradient reaches the caller's tensor, or the graph that made it."""
+    copy = tensor.clone() if tensor.is_inference() else tensor.detach()
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+@contextmanager
+def _gradients_on() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def assert_gradients(

@@ -96,3 +96,25 @@ def test_a_recording_of_nothing_is_not_complete():
     with gradcli.record(Net()) as recording:
         pass
     assert not recording.report.complete
+
+
+def test_functions_and_bound_methods_bring_their_modules():
+    model, x = Net(), torch.randn(4, 8)
+    assert len(gradcli.assert_gradients(lambda x: model(x), x).steps[0].parameters) == 6
+    assert "self.spare.bias" in gradcli.inspect(model.forward, x, False).failures()[0].subjects
+    assert gradcli.inspect(torch.sin, x, loss="sum").steps[0].tensors[0].norm == pytest.approx(
+        x.cos().norm().item()
+    )
+
+
+def test_inference_mode_around_the_call_changes_nothing():
+    model = Net()
+    with torch.inference_mode():
+        assert not gradcli.inspect(model, torch.randn(4, 8)).failures()
+
+
+def test_a_loss_that_returns_a_number_is_cut_there():
+    (found,) = gradcli.inspect(
+        Net(), torch.randn(4, 8), loss=lambda out: out.sum().item()
+    ).failures()
+    assert found.code == "detached" and ".item()" in found.location.source

@@ -95,7 +95,7 @@ def test_weights_never_run_code_and_must_fit(gradcli, net):
     "source",
     [
         "def data(): return X, Y",
-        "def data(): return {'x': X, 'label': Y}",
+        "def data(): return {'x': X, 'label': Y, 'index': 7}",
         "data = torch.utils.data.TensorDataset(X, Y)",
         "data = torch.utils.data.DataLoader(list(zip(X, Y)), batch_size=4)",
     ],

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from casefile import assert_diagnosed, read_cases
 
 CASES = read_cases("models.txt")
@@ -8,6 +9,8 @@ CASES = read_cases("models.txt")
 
 def check(gradcli, case, buggy):
     Path("model.py").write_text(source := case.source(buggy))
+    if "torch.jit" in source and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript compiler")
     inputs = [] if "--input" in case.flags else ["--input", "4x8"]
     return source, gradcli(
         "check model.py:Model --fail-on warning --format json", *inputs, *case.flags

@@ -32,26 +32,30 @@ def saved():
 
 def test_norms_are_taken_before_clipping_and_steps_can_be_compared(gradcli, loop):
     loop(steps=1000)
-    result = gradcli("run --max-steps 10 --watch out --watch 0 --out r.json train.py")
+    result = gradcli(
+        "run --max-steps 10 --watch out --watch 0 --watch output --out r.json train.py"
+    )
     steps = saved()["steps"]
     assert result.status == 0
     assert [step["grad_norm"] for step in steps] == pytest.approx(
         list(map(float, result.out.split()))
     )
-    assert [[row["name"] for row in step["tensors"]] for step in steps] == [["0", "out"]] * 10
+    assert [[row["name"] for row in step["tensors"]] for step in steps] == [
+        ["0", "output", "out"]
+    ] * 10
     assert "4 changed" in gradcli("diff r.json@0 r.json@9").out
 
 
-@pytest.mark.parametrize("target", ["pkg/train.py", "-m pkg.train"])
+@pytest.mark.parametrize("target", ["app/train.py", "-m app.train"])
 def test_the_script_runs_as_python_would_run_it(gradcli, write, target):
-    write("pkg/sub/keep", "")
+    write("app/sub/keep", "")
     write(
-        "pkg/train.py",
-        "import os, sys\nprint(__name__, sys.argv[1:], sys.path[0])\nos.chdir('pkg/sub')\nsys.exit(7)",
+        "app/train.py",
+        "import os, sys\nprint(__name__, sys.argv[1:], sys.path[0])\nos.chdir('app/sub')\nsys.exit(7)",
     )
     here = Path.cwd()
     result = gradcli(f"run --out r.json {target} --epochs 2 --out x --help")
-    folder = here if target.startswith("-m") else here / "pkg"
+    folder = here if target.startswith("-m") else here / "app"
     assert result.out == f"__main__ ['--epochs', '2', '--out', 'x', '--help'] {folder}\n"
     assert result.status == 7 and (here / "r.json").exists()
 

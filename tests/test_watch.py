@@ -154,3 +154,29 @@ def test_jacobians_agree_with_autograd(gradcli, net):
     assert "limit" in gradcli("jacobian net.py --input 9000x8 --wrt x").err
     assert "no gradient flows" in gradcli("jacobian net.py --arg cut=true --input 1x8 --wrt x").out
     assert "u@23" in gradcli("jacobian --wrt u", CONFIGS / "stacks.yaml").err
+
+
+def test_attributes_custom_outputs_and_paths_in_a_spec(gradcli, write):
+    write(
+        "net.py",
+        """
+        class Result:
+            def __init__(self, logits): self.logits = logits
+        class Net(nn.Linear):
+            def forward(self, x):
+                self.features = super().forward(x)
+                return Result(3 * self.features)
+        model = Net(2, 2)
+        """,
+    )
+    write(
+        "specs/s.yaml",
+        "model: ../net.py\ninputs: [2]\nloss: sum\nwatch: [self.features, output, ../net.py:7]",
+    )
+    rows = gradcli("inspect specs/s.yaml --format json").rows("tensors")
+    assert {name: row["grad"]["max"] for name, row in rows.items()} == {
+        "self.features": 3,
+        "net.py:7": 3,
+        "output.logits": 1,
+    }
+    assert "roots" not in gradcli("inspect specs/s.yaml --watch root").err

@@ -155,9 +155,10 @@ class Census:
             return {id(entry.tensor) for entry in entries}
 
         def share(model: _Model) -> float:
-            own = [e.tensor for e in (*model.parameters, *model.strays) if e.tensor.requires_grad]
+            own = [entry.tensor for entry in (*model.parameters, *model.strays)]
             used = [t for t in own if id(t) in active or ((c := self.careers.get(t)) and c.reached)]
-            return 2.0 if model.root is self.given else len(used) / max(len(own), 1)
+            own = [tensor for tensor in own if tensor.requires_grad] or own
+            return 2.0 if model.root is self.given else min(len(used) / max(len(own), 1), 1.0)
 
         shares = {id(model): share(model) for model in models}
         chosen = [model for model in models if shares[id(model)]] or models

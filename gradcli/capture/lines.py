@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradcli.capture import nest, private, sites
 from gradcli.capture.guard import Guard
@@ -42,7 +42,10 @@ def following_lines(listener: Listener, guard: Guard) -> Iterator[None]:
             if active and event != "exception":
                 with guard:
                     returned = arg if event == "return" else None
-                    listener.line_ran(frame, line, bindings.changed(frame.f_locals), returned)
+                    bound = bindings.changed(frame.f_locals)
+                    if line is None:  # what `self` holds on entry was not bound by this call
+                        bound = [pair for pair in bound if not pair[0].startswith("self.")]
+                    listener.line_ran(frame, line, bound, returned)
                 line = frame.f_lineno
             return step if active else None
 
@@ -74,6 +77,11 @@ class _Bindings:
         for name, value in list(variables.items()):
             if isinstance(value, Tensor):
                 candidates: Any = [(name, value)]
+            elif name == "self" and isinstance(value, nn.Module):
+                held = vars(value).items()
+                candidates = [
+                    (f"self.{key}", item) for key, item in held if isinstance(item, Tensor)
+                ]
             elif type(value) is list and len(value) > 8:  # only what was appended, to stay linear
                 same, length = self.lists.get(name, (0, 0))
                 start = length if same == id(value) and length <= len(value) else 0

@@ -30,6 +30,12 @@ def parts(nest: Any) -> dict[str, Any]:
     return {}
 
 
+def opened(output: Any) -> Any:
+    """A model's result, or its attributes if it is an object of the user's own class."""
+    plain = isinstance(output, Tensor) or parts(output) or not hasattr(output, "__dict__")
+    return output if plain else SimpleNamespace(**vars(output))
+
+
 def tensors(nest: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     if isinstance(nest, Tensor):
         yield path, nest

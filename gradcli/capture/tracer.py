@@ -228,7 +228,7 @@ class Tracer(TorchFunctionMode):
             return
         floating = tensor is None or tensor.is_floating_point() or tensor.is_complex()
         cut: Cut = "detached" if value.op in ops.COPIES and floating else "non-differentiable"
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             if private.in_custom_forward():
                 # The function's backward stands in for these ops. A reentrant checkpoint's runs
                 # them again, so there a real cut still counts.

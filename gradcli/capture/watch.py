@@ -50,6 +50,7 @@ class Watcher:
         self._variables = {
             name: name.rpartition(":")[::2] for name in self.names if name not in self._lines
         }
+        self._output_reserved = False
         self._wanted: dict[CodeType, bool] = {}
 
     def begin(self, keep_leaves: bool = False) -> None:
@@ -100,6 +101,8 @@ class Watcher:
                 )
 
     def wants(self, code: CodeType) -> bool:
+        if code.co_filename == "<string>" and code.co_name.startswith("__"):
+            return False  # a method that `dataclasses` has generated
         if code not in self._wanted:
             local = (*code.co_varnames, *code.co_cellvars)
             self._wanted[code] = (
@@ -121,7 +124,7 @@ class Watcher:
         code = frame.f_code
         stack = (Frame(code.co_filename, line or code.co_firstlineno, code.co_name),)
         for path, tensor in bound:
-            self.existing[path.partition(".")[0]] = None
+            self.existing[re.sub(r"\.[0-9].*", "", path)] = None
             value = self.tracer.value_of(tensor)
             if line and "." not in path and path not in value.variables:
                 value.variables += (path,)
@@ -142,6 +145,7 @@ class Watcher:
 
     def reserve_output(self) -> None:
         """Let `output` mean what the model returns, and no variable of that name."""
+        self._output_reserved = True
         self._variables = {k: v for k, v in self._variables.items() if not _leads_to("output", k)}
 
     def _op_ran(self, value: Value, tensor: Tensor) -> None:
@@ -154,7 +158,11 @@ class Watcher:
         if self._inert():
             return
         with self.tracer.guard:
-            for path in filter(None, self.module_names(module)):
+            paths = self.module_names(module)
+            if "" in paths and not self._output_reserved:  # a script's only model
+                for name, tensor in nest.tensors(nest.opened(output), "output"):
+                    self.offer(name, "output", tensor)
+            for path in filter(None, paths):
                 self.existing[path] = None
                 asked = [name for name in self.names if name == path or fnmatchcase(path, name)]
                 self.matched.update(asked)

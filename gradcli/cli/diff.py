@@ -60,6 +60,11 @@ def diff(
     destination.check(COMPARISON_FORMATS)
     names = names or []
     if steps and len(names) <= 1:
+        if names and names[0].endswith(".json"):
+            saved = " ".join(f"{names[0]}@{step}" for step in steps)
+            raise GradcliError(
+                "--steps trains a model, and takes no report", f"write `gradcli diff {saved}`"
+            )
         if min(steps) < 0:
             raise GradcliError("--steps: steps count from 0", USAGE)
         spec = loading.build(names[0] if names else None, loss, looking, steps=max(steps))

@@ -16,9 +16,7 @@ from gradcli.render import FORMATS, SUFFIXES, render
 from gradcli.render.view import ORDERS, View
 from gradcli.report.compare import Comparison
 from gradcli.report.disk import require_writable, write_text
-from gradcli.report.model import Report
-
-SEVERITY_LEVELS = ("error", "warning", "never")
+from gradcli.report.model import FAILING, Report
 
 
 @dataclass
@@ -73,7 +71,7 @@ class Rows:
             sort,
             self.top,
             self.depth,
-            fail_on=choice("--fail-on", fail_on, SEVERITY_LEVELS),
+            fail_on=choice("--fail-on", fail_on, FAILING),
         )
 
 

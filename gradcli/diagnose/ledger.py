@@ -12,20 +12,25 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 
 from gradcli.diagnose import loop as loop_rules
-from gradcli.diagnose.flow import Flow, reach
-from gradcli.diagnose.source import found_at, op_text
+from gradcli.diagnose import nograph
+from gradcli.diagnose.missing import CODES as MISSING
+from gradcli.diagnose.missing import CUTS
+from gradcli.diagnose.overflow import Overflows
 from gradcli.facts.loop import Career, Loop
 from gradcli.facts.passes import Pass, Stack
-from gradcli.report.catalogue import finding
 from gradcli.report.findings import about, identity
 from gradcli.report.model import Finding
 from gradcli.report.names import say
 
-CUTS = ("detached", "no-grad", "non-differentiable")
-MISSING = (*CUTS, "unused", "dead-end", "no-gradient")
 STREAK = 5  # passes for which a gradient that was healthy must have stayed zero or faded
-SKIPS_AT_END = 8  # steps skipped by a GradScaler, from which a run that ends so has a fault
+SHORT_RUN = 50  # passes, in which a rare branch may never be taken
 MOST = 200
+
+SYMPTOMS = ("not-in-optimizer", "unregistered", "no-update", "non-leaf")
+"""Loop findings that say nothing new of a parameter that already has a finding."""
+
+CAUSED_BY = {"exploding": "non-finite", "graph-reused": "non-leaf", "no-update": "non-leaf"}
+"""The first is left out where the second is reported."""
 
 
 @dataclass
@@ -43,176 +48,113 @@ class _Suspect:
 
 class Ledger:
     def __init__(self) -> None:
-        self.settled: dict[Hashable, Finding] = {}
-        self.passes = 0
-        self.overflows = 0  # steps in a row
-        self._missing: dict[str, _Suspect] = {}
+        self.overflows = Overflows()
+        self._settled: dict[Hashable, Finding] = {}
+        self._passes = 0
+        self._missing: dict[str, _Suspect] = {}  # by parameter
         self._zero: dict[str, _Suspect] = {}
-        self._scale: dict[str, _Suspect] = {}
-        self._overflow: _Suspect | None = None
-        self._last_overflow = -1
-        self._healthy: set[str] = set()
-        self._spoilt = False
-
-    def settle(self, found: Finding, step: int) -> None:
-        key = identity(found)
-        if first := self.settled.get(key):
-            self.settled[key] = about(first, list(dict.fromkeys(first.subjects + found.subjects)))
-        elif len(self.settled) < MOST:
-            self.settled[key] = replace(found, step=step)
+        self._scale: dict[str, _Suspect] = {}  # by code
+        self._healthy: set[str] = set()  # parameters that have had a live gradient
 
     def add(self, facts: Pass, findings: list[Finding], step: int, urgent: Collection[str]) -> None:
         """`urgent` names the parameters whose missing gradient is about to crash the script."""
-        self.passes += 1
-        spoilt, self._spoilt = self._spoilt, any(found.code == "non-finite" for found in findings)
-        if spoilt and self._spoilt:  # NaN weights spoil every later pass
-            return
+        self._passes += 1
         for parameter in facts.with_status("ok"):
             if parameter.row.grad:
                 self._healthy.add(parameter.name)
                 self._zero.pop(parameter.name, None)
-        scale = {}
+        codes = {found.code for found in findings}
+        if not facts.failure and "non-finite" not in codes:
+            self._scale = {code: kept for code, kept in self._scale.items() if code in codes}
         for found in findings:
-            if facts.failure and found.code in MISSING:
-                continue
-            if found.code in MISSING and not set(urgent).isdisjoint(found.subjects):
-                self.settle(found, step)
+            if (
+                found.code in MISSING
+                and not facts.failure
+                and any(n in urgent for n in found.subjects)
+            ):
+                self._settle(found, step)
             elif found.code in MISSING:
-                self._suspect(self._missing, found, found.subjects, step)
+                for name in found.subjects:
+                    _suspect(self._missing, name, found, step, from_start=True)
             elif found.code == "zero-gradient":
-                # A loss that has reached its floor has no gradient left to give.
-                fitted = facts.loss is not None and abs(facts.loss) < 1e-6
-                names = [name for name in found.subjects if not (fitted and name in self._healthy)]
-                names = [name for name in names if facts.nodes or name in self._zero]
-                self._suspect(self._zero, found, names, step)
-            elif found.code == "exploding" and self.passes > 1 and "exploding" not in self._scale:
-                self.settle(found, step)
+                self._add_zeros(facts, found, step)
+            elif found.code == "exploding" and self._passes > 1 and found.code not in self._scale:
+                self._settle(found, step)  # the training has diverged
             elif found.code in ("vanishing", "exploding"):
-                self._suspect(self._scale, found, [found.code], step)
-                scale[found.code] = self._scale[found.code]
+                _suspect(self._scale, found.code, found, step, from_start=self._passes == 1)
             else:
-                self.settle(found, step)
-        if not self._spoilt and not facts.failure:
-            self._scale = scale
-
-    def _suspect(
-        self, table: dict[str, _Suspect], found: Finding, keys: list[str], step: int
-    ) -> None:
-        for key in keys:
-            if suspect := table.get(key):
-                suspect.passes += 1
-                if found.location or not suspect.finding.location:
-                    suspect.finding = found
-            else:
-                fresh = self.passes == 1 if table is self._scale else key not in self._healthy
-                table[key] = _Suspect(found, step, from_start=fresh)
-
-    def overflowed(self, found: Finding, step: int, scale: float, loss_is_finite: bool) -> None:
-        """A GradScaler overflows now and then by design, and answers by halving its scale."""
-        self.overflows += step != self._last_overflow
-        self._last_overflow = step
-        self._overflow = self._overflow or _Suspect(found, step)
-        if found.location:
-            self._overflow.finding = found
-        if scale < 1 or (not loss_is_finite and self.overflows >= 3):
-            self._overflow_persists()
-
-    def stayed_finite(self, step: int) -> None:
-        if step != self._last_overflow:
-            self.overflows, self._overflow = 0, None
-        self._spoilt = False
-
-    def _overflow_persists(self) -> None:
-        if self._overflow and not any(
-            found.code == "non-finite" for found in self.settled.values()
-        ):
-            found = self._overflow.finding
-            note = f"the GradScaler skipped {self.overflows} steps in a row, to no avail"
-            self.settle(replace(found, notes=[*found.notes, note]), self._overflow.since)
+                self._settle(found, step)
 
     def no_graph(
         self, facts: Pass, findings: list[Finding], step: int, switched_off: Stack | None
     ) -> None:
-        """The loss had no graph. `switched_off` is set if gradients are still off."""
-        causes = [
-            f for f in findings if f.code in CUTS or (f.code == "frozen" and f.severity == "error")
-        ]
-        flow, message = Flow(facts), "the loss has no graph, so `backward()` cannot run"
-        cut = next((value for value in reach(facts.roots, flow.sources) if value.cut), None)
-        if not causes and cut and cut.cut:
-            causes = [
-                found_at(
-                    cut.block or cut.stack,
-                    cut.cut,
-                    message,
-                    notes=[f"its history ends at {op_text(cut.op)}"],
-                )
-            ]
-        if not causes and switched_off is not None:
-            names = [parameter.name for parameter in facts.with_status("none")]
-            causes = [
-                found_at(
-                    switched_off,
-                    "no-grad",
-                    message,
-                    subjects=names,
-                    notes=["gradients are still switched off"],
-                )
-            ]
-        for found in (
-            causes
-            or [f for f in findings if f.code in MISSING]
-            or [finding("no-gradient", message)]
-        ):
-            self.settle(found, step)
+        for found in nograph.causes(facts, findings, self._healthy, switched_off):
+            self._settle(found, step)
         self._missing.clear()
 
+    def _add_zeros(self, facts: Pass, found: Finding, step: int) -> None:
+        fitted = facts.loss is not None and abs(facts.loss) < 1e-6  # it has nothing left to give
+        for name in found.subjects:
+            # Only a traced pass tells a fault from a zero that passes by itself.
+            if (facts.nodes or name in self._zero) and not (fitted and name in self._healthy):
+                _suspect(self._zero, name, found, step, from_start=name not in self._healthy)
+
+    def _settle(self, found: Finding, step: int) -> None:
+        key = identity(found)
+        if first := self._settled.get(key):
+            self._settled[key] = about(first, list(dict.fromkeys(first.subjects + found.subjects)))
+        elif len(self._settled) < MOST:
+            self._settled[key] = replace(found, step=step)
+
     def findings(self, loop: Loop, final: bool) -> list[Finding]:
-        if final and self.overflows >= SKIPS_AT_END:
-            self._overflow_persists()
         careers = {career.name: career for career in loop.careers}
-        settled = [
-            kept for found in self.settled.values() if (kept := _still_holds(found, careers))
-        ]
-        if any(found.code == "non-finite" for found in settled):
-            settled = [found for found in settled if found.code != "exploding"]
+        settled = [*self._settled.values(), *filter(None, [self.overflows.fault(final)])]
+        result = [kept for found in settled if (kept := _still_holds(found, careers))]
         explained = {
-            name for found in settled if found.severity != "info" for name in found.subjects
+            name for found in result if found.severity != "info" for name in found.subjects
         }
-        result = list(settled)
-        if any(
-            careers[name].optimizers and not careers[name].reached
-            for name in self._missing.keys() & careers
-        ):
+
+        starved = [careers[name] for name in self._missing.keys() & careers.keys()]
+        if any(career.optimizers and not career.reached for career in starved):
             loop = replace(loop, wasted=[])  # a pass that is cut off from its aim is of no use
         for found in loop_rules.check(loop):
-            symptom = found.code in ("not-in-optimizer", "unregistered", "no-update", "non-leaf")
-            if not (symptom and found.subjects and explained.issuperset(found.subjects)):
+            if not (
+                found.code in SYMPTOMS and found.subjects and explained.issuperset(found.subjects)
+            ):
                 result.append(found)
-        if any(found.code == "non-leaf" for found in result):
-            result = [found for found in result if found.code != "graph-reused"]
 
-        wrong_model = any(
-            found.code == "not-in-optimizer" and found.severity == "error" for found in result
-        )
-        suspects = {
+        wrong_model = any(f.code == "not-in-optimizer" and f.severity == "error" for f in result)
+        missing = {
             name: suspect
             for name, suspect in self._missing.items()
             if name in careers and _expected(careers[name], suspect.finding, loop, wrong_model)
         }
-        by_chance = _skipped_by_chance(suspects, loop) if self.passes < 50 else set()
-        for table in (suspects, self._zero):
-            # A crash leaves a zero gradient no time to pass by itself.
-            least = 1 if loop.finished or table is suspects else 2
+        by_chance = _skipped_by_chance(missing, loop) if self._passes < SHORT_RUN else set()
+        # A crash leaves a zero gradient no time to pass by itself.
+        for suspects, least in ((missing, 1), (self._zero, 1 if loop.finished else 2)):
             ripe = {
-                n: s for n, s in table.items() if n not in explained and s.is_ripe(final, least)
+                n: s for n, s in suspects.items() if n not in explained and s.is_ripe(final, least)
             }
             result += _regrouped(ripe, by_chance)
-        diverged = any(found.code == "non-finite" for found in result)
-        for code, suspect in self._scale.items():
-            if final and suspect.is_ripe(final, 1) and not (diverged and code == "exploding"):
-                result.append(replace(suspect.finding, step=suspect.since))
-        return result
+        if final:
+            result += [
+                replace(s.finding, step=s.since)
+                for s in self._scale.values()
+                if s.is_ripe(final, 1)
+            ]
+        codes = {found.code for found in result}
+        return [found for found in result if CAUSED_BY.get(found.code) not in codes]
+
+
+def _suspect(
+    table: dict[str, _Suspect], key: str, found: Finding, step: int, from_start: bool
+) -> None:
+    if (suspect := table.get(key)) is None:
+        table[key] = _Suspect(found, step, from_start=from_start)
+        return
+    suspect.passes += 1
+    if found.location or not suspect.finding.location:
+        suspect.finding = found
 
 
 def _still_holds(found: Finding, careers: dict[str, Career]) -> Finding | None:

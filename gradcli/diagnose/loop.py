@@ -19,10 +19,7 @@ HALF_PRECISION = ("float16", "bfloat16")
 
 
 def check(loop: Loop) -> list[Finding]:
-    findings = [found for rule in RULES for found in rule(loop)]
-    if any(found.code == "non-leaf" for found in findings):  # the update has nothing to read
-        findings = [found for found in findings if found.code != "no-update"]
-    return findings
+    return [found for rule in RULES for found in rule(loop)]
 
 
 def _grouped(
@@ -182,75 +179,54 @@ def _cleared(loop: Loop) -> Iterator[Finding]:
 
 
 def _no_update(loop: Loop) -> Iterator[Finding]:
-    def reason(career: Career) -> tuple[Stack, str, str] | None:
-        if not career.optimizers:
-            trains = _anything_trains(loop)
-            if (
-                trains
-                or career.passes < 3
-                or not career.training
-                or not loop.finished
-                or not career.first
-            ):
-                return None
-            return (
-                career.first.stack,
-                "nothing changes the weights after this backward",
-                "update them in place, under `torch.no_grad()`",
-            )
-        optimizer = career.optimizers[0]
-        if not any(each.steps for each in career.optimizers):
-            long_enough = loop.finished or career.passes >= 50 * PATIENCE  # it may be accumulating
-            return (
-                (optimizer.created, "this optimizer's `step()` is never called", "")
-                if long_enough
-                else None
-            )
-        if not career.rates or career.updates < (2 if loop.finished else PATIENCE):
-            return None
-        first, last = career.rates
-        if last > first:  # a warm-up that has yet to get going
-            return None
-        if last == 0:
-            scheduled = (
-                optimizer.scheduler
-                and "the learning rate is 0, and this scheduler has not raised it"
-            )
-            if scheduled:
-                return (
-                    optimizer.scheduler,
-                    scheduled,
-                    "call `scheduler.step()` after `optimizer.step()`",
-                )
-            return (
-                optimizer.created,
-                "at each update, this optimizer's learning rate is 0",
-                "check its `lr`, and any code that writes to `param_groups`",
-            )
-        if career.dtype in HALF_PRECISION:
-            note = f"at a learning rate of {last:g}, {career.dtype} rounds each update away"
-            return (
-                optimizer.created,
-                note,
-                "keep the weights in float32, and use autocast for speed",
-            )
-        if not any(other.moved for other in loop.careers if optimizer in other.optimizers):
-            return (
-                optimizer.created,
-                f"at a learning rate of {last:g}, no update changes any weight",
-                "raise the learning rate",
-            )
-        return None
-
-    reasons = {career: why for career in _unmoved(loop) if (why := reason(career))}
+    reasons = {career: why for career in _unmoved(loop) if (why := _why_unmoved(loop, career))}
     for group, names in _grouped(reasons, lambda c: (site(reasons[c][0]), reasons[c][2])):
         stack, note, help = reasons[group[0]]
         message = say(names, "gets gradients and never moves", "get gradients and never move")
-        found = found_at(
-            stack, "no-update", message, subjects=names, notes=[note], step=_first_step(group)
+        step = _first_step(group)
+        yield found_at(
+            stack, "no-update", message, subjects=names, notes=[note], step=step, help=help
         )
-        found.help = help or found.help
-        yield found
+
+
+def _why_unmoved(loop: Loop, career: Career) -> tuple[Stack, str, str] | None:
+    """A place, a note and help; None where standing still may be right."""
+    if not career.optimizers:
+        meant_to_train = career.passes >= 3 and career.training and not _anything_trains(loop)
+        if not (meant_to_train and loop.finished and career.first):
+            return None
+        note = "nothing changes the weights after this backward"
+        return career.first.stack, note, "update them in place, under `torch.no_grad()`"
+    optimizer = career.optimizers[0]
+    if not any(each.steps for each in career.optimizers):
+        # It may be accumulating, or waiting for its turn.
+        needed = (
+            50 * PATIENCE
+            if not loop.finished
+            else PATIENCE
+            if loop.cut_short and _anything_trains(loop)
+            else 0
+        )
+        note, help = "this optimizer's `step()` is never called", "call it after `backward()`"
+        return (optimizer.created, note, help) if career.passes >= needed else None
+    if not career.rates or career.updates < (2 if loop.finished else PATIENCE):
+        return None
+    first, rate = career.rates
+    if rate > first:  # a warm-up that has yet to get going
+        return None
+    if rate == 0 and optimizer.scheduler:
+        note = "the learning rate is 0, and this scheduler has not raised it"
+        return optimizer.scheduler, note, "call `scheduler.step()` after `optimizer.step()`"
+    if rate == 0:
+        note = "at each update, this optimizer's learning rate is 0"
+        return optimizer.created, note, "check its `lr`, and any code that writes to `param_groups`"
+    if career.dtype in HALF_PRECISION:
+        note = f"at a learning rate of {rate:g}, {career.dtype} rounds each update away"
+        return optimizer.created, note, "keep the weights in float32, and use autocast for speed"
+    if not any(other.moved for other in loop.careers if optimizer in other.optimizers):
+        note = f"at a learning rate of {rate:g}, no update changes any weight"
+        return optimizer.created, note, "raise the learning rate"
+    return None
 
 
 RULES = (

@@ -13,6 +13,9 @@ from gradcli.facts.passes import Parameter, Stack, Value
 from gradcli.report.model import Finding
 from gradcli.report.names import common_module, parent, say
 
+CUTS = ("detached", "no-grad", "non-differentiable")
+CODES = (*CUTS, "unused", "dead-end", "no-gradient")
+
 WITH_INDICES = ("max", "min", "topk", "sort", "median", "kthvalue", "mode")
 HELP = {
     "state_dict": "use `dict(module.named_parameters())`; a state dict holds detached tensors",

@@ -251,6 +251,7 @@ class Inspection:
             "model": self.job.description,
             "input": ", ".join(f"{name}={nest.sketch(value)}" for name, value in named),
             "target": None if batch.target is None else nest.sketch(batch.target),
+            "weights": spec.weights,
             "device": str(self.job.device),
             "seed": spec.seed,
             "mode": spec.mode,
@@ -272,8 +273,14 @@ class Inspection:
             notes.append("TorchScript code was not traced inside; its gradients are still measured")
         if not self.spec.verify and any(v.opaque and v.op.endswith(".apply") for v in facts.values):
             notes.append("custom backward functions were not checked; --verify does that")
-        if self.spec.target is not None and not self.passes.objective.reads_target:
+        objective = self.passes.objective
+        ignored = self.spec.target is not None or (batch.target is not None and objective.projected)
+        if ignored and not objective.reads_target:
             notes.append("the loss does not read the target; choose one that does with --loss")
+        if isinstance(self.job.loss.function, nn.Module) and list(
+            self.job.loss.function.parameters()
+        ):
+            notes.append("the loss has parameters of its own, which were not checked")
         if facts.failure:
             notes.append("backward raised, so the gradients are incomplete and were not judged")
         return notes

@@ -20,6 +20,7 @@ from gradcli.load.batches import Batch
 from gradcli.load.hints import forward_error
 from gradcli.load.job import Job
 from gradcli.load.losses import Objective
+from gradcli.load.python import Function
 from gradcli.report.model import GradStats
 
 LARGE = 1 << 20  # elements from which a gradient is worth dropping as soon as it is measured
@@ -94,7 +95,7 @@ class Passes:
                 watcher.offer(name, "input", tensor, always=tensor.requires_grad)
         output = self.forward(batch)
         with private.unobserved():
-            for name, tensor in nest.tensors(output, "output"):
+            for name, tensor in nest.tensors(nest.opened(output), "output"):
                 outputs[tracer.value_of(tensor)] = name
                 watcher.offer(name, "output", tensor)
         return output, inputs, outputs
@@ -121,6 +122,10 @@ class Passes:
         loss = None if objective.vectors or private.has_no_data(root) else root.item()
         facts = recorder.facts(objective.roots, loss, self._parameters(early))
         facts.inputs, facts.outputs, facts.forward_end = inputs, outputs, forward_end
+        if objective.from_number:  # the last number taken out of a tensor is the likeliest
+            facts.roots[0].sources = tuple(facts.escapes[-1:])
+        if isinstance(self.job.model, Function):  # which cannot register what it uses
+            facts.forward_end = 0
         facts.failure, facts.projected = failure, objective.projected
         facts.training = self.job.model.training
         facts.strays = [stray for entry in self._strays() if (stray := recorder.stray(entry))]

@@ -84,6 +84,7 @@ class Training:
             gradientless=self.steps.gradientless,
             traced_steps=self.steps.traced,
             finished=finished,
+            cut_short=self.steps.open.number == self.schedule.max_steps,
         )
         return self.ledger.findings(loop, final)
 
@@ -151,7 +152,7 @@ class Training:
                 self.lifecycle.lose_sight()
             if not call.error and self.auditor.glance(call):
                 self._spoilt = False
-                self.ledger.stayed_finite(step.number)
+                self.ledger.overflows.stayed_finite(step.number)
             elif call.error or call.scaler or not self._spoilt:
                 audit = Audit(self.census.take(self.auditor.leaves(call.roots)), traced=False)
         if audit:
@@ -193,15 +194,19 @@ class Training:
         step, findings = self.steps.open, diagnose(facts)
         bad = next((found for found in findings if found.code == "non-finite"), None)
         step.notable |= bool(facts.failure or (bad and not self._spoilt and not call.scaler))
-        self._spoilt = bad is not None
+        spoilt, self._spoilt = self._spoilt, bad is not None
         if bad is None:
-            self.ledger.stayed_finite(step.number)
+            self.ledger.overflows.stayed_finite(step.number)
         elif call.scaler:
             step.overflowed = True
             self.lifecycle.lose_sight()
-            self.ledger.overflowed(bad, step.number, call.scale, math.isfinite(facts.loss or 0.0))
+            self.ledger.overflows.overflowed(
+                bad, step.number, call.scale, math.isfinite(facts.loss or 0.0)
+            )
             findings = [f for f in findings if f.code not in ("non-finite", "zero-gradient")]
-        urgent = [member.career.name for member in audit.members if member.must_arrive]
+        elif spoilt:  # NaN weights spoil every later pass
+            return
+        urgent = {member.career.name for member in audit.members if member.must_arrive}
         self.ledger.add(facts, findings, step.number, urgent)
 
     def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:

@@ -86,4 +86,5 @@ class Loop:
     bypasses: list[Bypass]
     gradientless: set[str]  # parameters that had no gradient in some step
     traced_steps: int
-    finished: bool  # the script ran to its end
+    finished: bool  # the script ended without an error
+    cut_short: bool  # by a step limit

@@ -43,6 +43,13 @@ class Batch:
     def tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return dict(nest.tensors(self.named(model)))
 
+    def give_something_to_differentiate(self, function: nn.Module) -> None:
+        """Where no parameter or input requires a gradient, let every floating input."""
+        inputs = self.tensors(function).values()
+        if not any(tensor.requires_grad for tensor in (*inputs, *function.parameters())):
+            for tensor in inputs:
+                tensor.requires_grad_(nest.is_floating(tensor))
+
     def fresh(self) -> Batch:
         """A copy for one pass, since models write to their inputs."""
 
@@ -79,10 +86,8 @@ def generated_batch(spec: Spec, subject: Subject, device: torch.device) -> Batch
     batch = Batch(maker.make(inputs.positional), maker.make(inputs.keywords))
     if spec.target is not None:
         batch.target = Maker(spec.seed, "target", device).make(spec.target)
-    given = batch.tensors(subject.model).values()
-    if spec.model.startswith("fn:") and not any(tensor.requires_grad for tensor in given):
-        for tensor in given:  # a function has nothing else to differentiate
-            tensor.requires_grad_(nest.is_floating(tensor))
+    if spec.model.startswith("fn:"):
+        batch.give_something_to_differentiate(subject.model)
     return _finished(batch, subject, device)
 
 
@@ -120,17 +125,16 @@ def _split(item: Any, model: nn.Module) -> Batch:
     required = _required(model)
 
     def arguments(inputs: Any, target: Any = None) -> Batch:
-        if isinstance(inputs, Mapping) and (any_keyword or accepted.keys() >= inputs.keys()):
-            return Batch([], dict(inputs), target)
+        if isinstance(inputs, Mapping):
+            taken = {key: value for key, value in inputs.items() if any_keyword or key in accepted}
+            if taken and taken.keys() >= set(required):
+                return Batch([], taken, target)
         spread = isinstance(inputs, tuple | list) and 1 < len(required) == len(inputs)
         return Batch(list(inputs) if spread else [inputs], {}, target)
 
     if isinstance(item, Mapping):
         key = next((key for key in TARGET_KEYS if key in item), None)
-        rest = {name: value for name, value in item.items() if name != key}
-        if key is None or key in accepted or any_keyword or not accepted.keys() >= rest.keys():
-            return arguments(item, item[key] if key else None)
-        return arguments(rest, item[key])
+        return arguments(item, item[key] if key else None)
     if not isinstance(item, tuple | list):
         return Batch([item])
     if len(item) == 2 and (

@@ -37,7 +37,10 @@ HINTS = {
         "the model takes ({arguments}): give one --input for each, or NAME=SHAPE for a keyword"
     ),
     r"same dtype|expected scalar type|Input type \(.*\) and (weight|bias) type": (
-        "the input's dtype differs from the model's: give it, as in 4x8:float64 or `dtype: float32`"
+        "the input's dtype differs from the model's: convert it, as in --input x.npy:float32"
+    ),
+    r"not dict|'dict' object has no": (
+        "a dict batch is passed as keywords if its keys cover what forward needs: ({arguments})"
     ),
     r"leaf Variable that requires grad is being used in an in-place": (
         "use the out-of-place form, or do the write under `torch.no_grad()`"

@@ -49,7 +49,7 @@ def load_job(spec: Spec) -> Job:
     model = subject.model
     if spec.weights and not subject.has_weights and device.type != "meta":
         with blamed_on(spec, "weights"):
-            load_weights(model, spec.weights)
+            subject.notes += load_weights(model, spec.weights)
     for parameter in model.parameters():
         if parameter.is_leaf:
             parameter.grad = None

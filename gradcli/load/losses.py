@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -35,6 +37,7 @@ class Objective:
     vectors: list[Tensor] | None = None  # of a vector-Jacobian product, which has no loss
     projected: bool = False  # made up from the outputs, in place of a real loss
     reads_target: bool = False
+    from_number: bool = False  # the loss function returned no tensor, so there is no graph
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Loss:
         output = select(output, spec.output)
         if self.function:
             return _custom(self.function, spec.loss, output, target)
+        output = nest.opened(output)
         parts = {name: t for name, t in nest.tensors(output, "output") if nest.is_floating(t)}
         if self.vector is not None:
             return _product(parts, self.vector)
@@ -90,9 +94,9 @@ def load_loss(spec: Spec, device: torch.device) -> Loss:
 
 def select(output: Any, path: str | None) -> Any:
     """The part of the output at an index, a key or a dotted path."""
-    for key in (
-        (path or "output").removeprefix("output.").split(".") if path != "output" and path else ()
-    ):
+    keys = (path or "output").removeprefix("output.")
+    whole = keys in nest.parts(output)  # a key may itself hold a dot
+    for key in [keys] if path and whole else keys.split(".") if keys != "output" else ():
         parts = nest.parts(output)
         if key in parts:
             output = parts[key]
@@ -165,8 +169,8 @@ def _custom(function: Callable[..., Any], name: str, output: Any, target: Any) -
         )
     with users_errors(f"the loss `{name}`"):
         loss = function(output, target) if with_target else function(output)
-    if isinstance(loss, float):
-        loss = torch.tensor(loss)  # a loss with no graph, which is a finding
+    if isinstance(loss, numbers.Real | numpy.ndarray) and numpy.asarray(loss).size == 1:
+        return Objective([torch.tensor(loss)], name, reads_target=with_target, from_number=True)
     if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.is_complex():
         raise GradcliError(
             f"the loss `{name}` returns {nest.sketch(loss)}, not one real number",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +17,18 @@ from gradcli.spec.model import Spec
 
 
 class Function(nn.Module):
-    """A plain function of tensors, as a model with no parameters."""
+    """A plain function of tensors. The modules and parameters that it names count as its own."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], **arguments: Any) -> None:
         super().__init__()
-        self.forward = function
+        self.forward = functools.partial(function, **arguments)
+        named = {"self": getattr(function, "__self__", None)}
+        if inspect.isfunction(function):
+            variables = inspect.getclosurevars(function)
+            named |= {**variables.globals, **variables.nonlocals}
+        for name, value in named.items():
+            if isinstance(value, nn.Module | nn.Parameter) and not hasattr(self, name):
+                setattr(self, name, value)
 
 
 def load(spec: Spec) -> Subject:
@@ -31,7 +39,7 @@ def load(spec: Spec) -> Subject:
         function = resolve(reference)
         if not callable(function):
             raise GradcliError(f"`{name}` is not a function", "name a function of tensors")
-        return Subject(Function(functools.partial(function, **spec.args)), spec.model)
+        return Subject(Function(function, **spec.args), spec.model)
 
     name = name or _only_model(where)
     found = resolve(f"{where}:{name}")

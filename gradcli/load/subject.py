@@ -58,7 +58,9 @@ def _checked(factory: Callable[..., Any], name: str, arguments: dict[str, Any]) 
         key for key, each in named.items() if each.default is each.empty and key not in arguments
     ]:
         flags = " ".join(f"--arg {key}=VALUE" for key in needed)
-        raise GradcliError(f"`{name}` needs arguments", f"pass {flags}, or `args:` in the spec")
+        help = f"pass {flags}, or `args:` in the spec"
+        help += "; write fn:FILE.py:NAME for a function of tensors" * inspect.isfunction(factory)
+        raise GradcliError(f"`{name}` needs arguments", help)
     return {key: _typed(value, named.get(key)) for key, value in arguments.items()}
 
 

@@ -14,7 +14,8 @@ from gradcli.load.usercode import users_errors
 from gradcli.report.names import unwrapped
 
 
-def load_weights(model: nn.Module, file: str) -> None:
+def load_weights(model: nn.Module, file: str) -> list[str]:
+    """Returns a note if the file holds several state dicts that fit."""
     wanted = model.state_dict(keep_vars=True)
     fits = [
         (path, _renamed(found, wanted)) for path, found in _state_dicts(read_tensors(Path(file)))
@@ -22,7 +23,7 @@ def load_weights(model: nn.Module, file: str) -> None:
     if not fits:
         raise GradcliError(f"{file} holds no state dict", "save `model.state_dict()`")
     # Of equally good ones, the trained weights come before their moving average.
-    _, state = max(
+    chosen, state = max(
         fits, key=lambda fit: (len(fit[1].keys() & wanted.keys()), "ema" not in fit[0].lower())
     )
 
@@ -48,6 +49,10 @@ def load_weights(model: nn.Module, file: str) -> None:
         raise GradcliError(f"{file} does not fit the model", help, details)
     with users_errors(f"loading {file}"):
         model.load_state_dict(state, strict=False)
+    others = [path[1:] for path, other in fits if path != chosen and other.keys() == state.keys()]
+    return (
+        [f"{file} also holds {listing(others)}; only `{chosen[1:]}` was loaded"] if others else []
+    )
 
 
 def _state_dicts(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from gradcli.errors import shape_text
@@ -135,14 +136,14 @@ def _watched(page: Page, result: Report) -> None:
     page.gap()
     page.table(["tensor", "place", "shape", "leaf", "norm", "rms", "status"], body, right=(4, 5))
     for group in groups:
-        if lines := _about_tensor(result, group):
+        if lines := _about_tensor(result, group, alone=len(groups) <= 2):
             page.gap()
             page.line((group[0].name, "bold"))
             for line in lines:
                 page.paragraph("  ", line)
 
 
-def _about_tensor(result: Report, group: list[TensorRow]) -> list[str]:
+def _about_tensor(result: Report, group: list[TensorRow], alone: bool) -> list[str]:
     def series(title: str, norms: list[float | None]) -> str:
         return (
             f"{title} {sparkline(norms, 32)} {words.number(norms[0])} to {words.number(norms[-1])}"
@@ -158,6 +159,8 @@ def _about_tensor(result: Report, group: list[TensorRow]) -> list[str]:
             {(r.name, r.kind, r.occurrence): r.norm for r in step.tensors} for step in result.steps
         ]
         lines.append(series("by step", [norms.get(key) for norms in found]))
+    if not (alone or last.is_leaf or last.kind == "output"):  # the `leaf` column says as much
+        group = [replace(row, notes=row.notes[1:]) for row in group]
     return lines + words.remarks(group)
 
 

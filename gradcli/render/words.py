@@ -12,7 +12,7 @@ from gradcli.report.compare import Change
 from gradcli.report.model import SEVERITIES, Finding, ParameterRow, Report, TensorRow
 from gradcli.report.names import parent
 
-HEADER = ("script", "model", "input", "target", "loss", "optimizer", "device")
+HEADER = ("script", "model", "weights", "input", "target", "loss", "optimizer", "device")
 COLUMNS = ("parameter", "shape", "norm", "rms", "zeros", "status")
 CHANGE_COLUMNS = ("name", "norm a", "norm b", "ratio", "cosine", "max diff", "change")
 MOST_MODULES = 6

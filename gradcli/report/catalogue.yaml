@@ -460,19 +460,17 @@ no-gradient:
     run that part as plain Python to see inside it, or freeze what should not train
   command: gradcli check example.py --input 4x8
   example: |2
-      @torch.jit.script
-      def squash(h):
-    -     return h.detach().tanh()
-    +     return h.tanh()
-
       class Net(nn.Module):
           def __init__(self):
               super().__init__()
               self.enc = nn.Linear(8, 8)
-              self.head = nn.Linear(8, 2)
+    -         self.energy = nn.Linear(8, 1)
+    +         self.energy = nn.Linear(8, 1, bias=False)
 
           def forward(self, x):
-              return self.head(squash(self.enc(x)))
+              x = x.requires_grad_()
+              energy = self.energy(self.enc(x).tanh()).sum()
+              return torch.autograd.grad(energy, x, create_graph=True)[0]
 
 backward-error:
   severity: error

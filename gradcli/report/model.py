@@ -7,9 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gradcli.errors import GradcliError, suggest
+
 Status = Literal["ok", "none", "zero", "non-finite", "frozen"]
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+FAILING = {"error": SEVERITIES[:1], "warning": SEVERITIES[:2], "never": ()}
 
 
 @dataclass
@@ -123,8 +126,9 @@ class Report:
 
     def failures(self, fail_on: str = "error") -> list[Finding]:
         """The findings at or above a severity: `error`, `warning` or `never`."""
-        failing = {"error": SEVERITIES[:1], "warning": SEVERITIES[:2], "never": ()}[fail_on]
-        return [finding for finding in self.findings if finding.severity in failing]
+        if fail_on not in FAILING:
+            raise GradcliError(f"unknown level `{fail_on}`", suggest(fail_on, FAILING))
+        return [finding for finding in self.findings if finding.severity in FAILING[fail_on]]
 
 
 def total_norm(rows: Iterable[ParameterRow]) -> float | None:

@@ -63,6 +63,9 @@ def parse_input(item: Item) -> Input:
         raise item.error(f"`{item.name}` is empty", "give a shape, or {value: null} to pass None")
     if isinstance(value, bool | float):
         raise item.error(f"`{value}` is not a shape", f"to pass it as it is: {{value: {value}}}")
+    file, _, dtype = str(value).rpartition(":")
+    if file.lower().endswith(DATA_FILES):
+        return TensorSpec(file=item.path(file), dtype=item.parsed(lambda _: parse_dtype(dtype)))
     if str(value).lower().endswith(DATA_FILES):
         return TensorSpec(file=item.path(value))
     return item.parsed(lambda text: parse_tensor(str(text)))

@@ -106,6 +106,15 @@ def _model(item: Item) -> str:
     return _code(item)
 
 
+def _watched(item: Item) -> str:
+    """A bare file name matches wherever the file is; a path is relative to the spec."""
+    return (
+        _code(item)
+        if "/" in item.text() and Path(_code(item).partition(":")[0]).exists()
+        else item.text()
+    )
+
+
 def _weights(item: Item) -> str:
     """A path, unless it reads like `DEFAULT` or `ResNet18_Weights.IMAGENET1K_V1`."""
     text, path = item.text(), item.path(item.text())
@@ -185,7 +194,7 @@ READERS: dict[str, Callable[[Item], Any]] = {
     "passes": lambda item: item.integer(1, 100_000),
     "steps": lambda item: item.integer(0, 100_000),
     "optimizer": _optimizer,
-    "watch": lambda item: [name.text() for name in item.each()],
+    "watch": lambda item: [_watched(name) for name in item.each()],
     "activations": Item.truth,
     "values": Item.truth,
     "verify": Item.truth,
