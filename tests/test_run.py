@@ -157,3 +157,41 @@ def test_a_fault_in_an_observer_spares_the_training_and_fails_the_gate(gradcli, 
     result = gradcli("run --out r.json train.py")
     assert result.status == 2 and len(result.out.split()) == 5
     assert "ZeroDivisionError" in saved()["skipped"][0]
+
+
+def test_one_call_of_scale_may_serve_two_backwards(gradcli, write):
+    write(
+        "train.py",
+        """
+        model, scaler = nn.Linear(1, 1, bias=False), torch.amp.GradScaler("cpu")
+        for loss in scaler.scale([model(torch.ones(1)).sum(), model(torch.ones(1)).sum()]):
+            loss.backward()
+        """,
+    )
+    gradcli("run --out r.json train.py")
+    assert saved()["steps"][0]["grad_norm"] == 2
+
+
+@pytest.mark.parametrize(("count", "status"), [(1, 0), (2, 2)])
+def test_one_training_thread_is_followed_and_two_are_left_alone(gradcli, write, count, status):
+    write(
+        "train.py",
+        f"""
+        import threading
+        together = threading.Barrier({count})
+        def train():
+            model = nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for _ in range(20):
+                optimizer.zero_grad()
+                model(torch.randn(2)).square().backward()
+                optimizer.step()
+                together.wait(30)
+            print("done")
+        threads = [threading.Thread(target=train) for _ in range({count})]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        """,
+    )
+    result = gradcli("run train.py")
+    assert (result.status, result.out.count("done")) == (status, count)
+    assert ("several threads" in result.err) == (count > 1)

@@ -29,6 +29,8 @@ _has_torch_function = torch.overrides.has_torch_function
 
 def _tracing() -> Recorder | None:
     """The recorder whose tracer sees this thread's ops right now."""
+    if private.jit_is_tracing():
+        return None
     return next((r for r in reversed(_recorders) if r.tracer in private.modes()), None)
 
 
@@ -81,7 +83,7 @@ def _overridden_by_others(tensors: Any) -> bool:
         return _has_torch_function(tensors)
 
 
-private.as_script_builtin(_overridden_by_others, "aten::has_torch_function")
+private.stand_in_for_builtin(_overridden_by_others, _has_torch_function)
 
 
 def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -111,6 +113,8 @@ def record_opaque(tracer: Tracer, op: str, arguments: Any, result: Any) -> None:
 
 def _function_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Code like `square = Square.apply` keeps this wrapper for good, so it must work on its own.
+    if torch.compiler.is_compiling():
+        return cls.apply(*args, **kwargs)
     apply = _apply.__get__(None, cls)
     recorder = _tracing()
     if recorder is None or recorder.tracer.in_function or private.in_transform():
@@ -133,6 +137,9 @@ def _function_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             if isinstance(tensor, Tensor):
                 _record_output(tracer, cls.__name__, tensor, sources)
     return result
+
+
+_function_apply.__name__ = "apply"  # the name under which a bound method is pickled
 
 
 def _record_output(tracer: Tracer, function: str, tensor: Tensor, arguments: list[Any]) -> None:

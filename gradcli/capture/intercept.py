@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -21,8 +22,10 @@ from torch.optim.optimizer import (
 
 from gradcli.capture import private, sites
 from gradcli.capture.blindspots import record_opaque
+from gradcli.capture.identity import IdentityMap
 from gradcli.capture.patching import patched
 from gradcli.capture.recorder import Recorder
+from gradcli.capture.threads import OneThread
 
 
 @dataclass
@@ -83,7 +86,9 @@ class Interceptor:
         self.in_compiled = 0
         self.updating: list[Optimizer] = []
         self._updates = 0
-        self._scaler: Any = None
+        self._scaler: Any = None  # has scaled a loss since the last backward
+        self._scaled: IdentityMap[Tensor, Any] = IdentityMap()
+        self.trainer = OneThread(self._give_up)
         self._dispatch: Callable[..., Any] = lambda handler, *args, **kwargs: handler(
             *args, **kwargs
         )
@@ -123,11 +128,19 @@ class Interceptor:
                 return original(*args, **kwargs)
             return self._dispatch(handler, original, *args, **kwargs)
 
+        private.stand_in_for_builtin(wrapper, original)
         return wrapper
 
+    def _give_up(self) -> None:
+        self.active = False
+        self.recorder.tracer.guard.faults.append(
+            "several threads train at once, and gradcli stopped observing"
+        )
+
     def _tell(self, event: Callable[..., None], *args: Any) -> None:
-        with self.recorder.tracer.guard:
-            event(*args)
+        with self.trainer, self.recorder.tracer.guard:
+            if self.active:
+                event(*args)
 
     def _noting_switch(self, original: Any) -> Callable[..., None]:
         """Gradients left off after a validation show up long after the traced steps."""
@@ -165,11 +178,17 @@ class Interceptor:
     def _nested(self) -> bool:
         """As in a reentrant checkpoint, or in `torch.func.grad`."""
         compiling = torch.compiler.is_compiling() or private.ops_are_recorded()
-        return self.in_backward or private.backward_is_running() or compiling
+        return (
+            private.backward_is_running()
+            or compiling
+            or not self.trainer.claim()
+            or self.in_backward
+        )
 
     def _pass(self, roots: list[Tensor], run: Callable[[], Any], wrt: list[Tensor] | None) -> Any:
-        call, self._scaler = BackwardCall(roots, self._scaler), None
-        with self.events.backward(call):
+        scaler = self._scaler or next(filter(None, map(self._scaled.get, roots)), None)
+        call, self._scaler = BackwardCall(roots, scaler), None
+        with self.trainer, self.events.backward(call):
             self.in_backward = True
             try:
                 result = run()
@@ -193,13 +212,17 @@ class Interceptor:
         self._tell(self.events.scheduler_made, scheduler.optimizer)
 
     def _zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
+        ours = self.trainer.claim()
         original(owner, *args, **kwargs)
-        if not self.in_backward:
+        if ours and not self.in_backward:
             self._tell(self.events.gradients_cleared, owner)
 
     def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler = scaler if scaler.is_enabled() else None
-        return original(scaler, *args, **kwargs)
+        scaled = original(scaler, *args, **kwargs)
+        for loss in _listed(scaled):
+            self._scaled[loss] = self._scaler
+        return scaled
 
     def _scaler_step(
         self, original: Any, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
@@ -212,7 +235,7 @@ class Interceptor:
         return result
 
     def _step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self.active:
+        if not (self.active and self.trainer.claim()):
             return None
         if self.updating and not private.inside_optimizer_step(sys._getframe(1)):
             self.updating.clear()  # a step that raised never said that it ended
@@ -222,7 +245,11 @@ class Interceptor:
         self._updates += 1
         self._tell(self.events.update_begins, optimizer)
         self.recorder.tracer.muted = True
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        closure = kwargs.get("closure")
+        if args[1:] and list(inspect.signature(type(optimizer).step).parameters)[1:2] == [
+            "closure"
+        ]:
+            closure = args[1]
         if not callable(closure):
             self._tell(self.events.gradients_used, optimizer)
             return None

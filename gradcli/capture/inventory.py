@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -22,7 +23,7 @@ Lineage = tuple[tuple[str, nn.Module, str], ...]
 """From the root down: a dotted path, and the module and attribute that hold it."""
 
 MAX_ITEMS = 1000
-_PLAIN = frozenset((int, float, bool, str, type(None)))
+_PLAIN = frozenset((int, float, bool, str, type(None), *weakref.ProxyTypes))
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.optim.Optimizer)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 

@@ -40,6 +40,9 @@ RANDOM = _names(
     "multinomial normal normal_ uniform_ random_ exponential_ poisson gumbel_softmax"
 )
 
+DROP_ARGUMENTS = _names("l1_loss chain_matmul dim_order")
+"""Under any mode, torch calls these without one of their arguments, such as `weight`."""
+
 GRAD_USES = ("grad", "grad=")
 
 METADATA = _names(

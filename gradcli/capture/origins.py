@@ -62,6 +62,8 @@ class Origins:
                 self.add(module)[args[0]] = sites.here()
                 self.changes += isinstance(args[1], nn.Module | nn.Parameter)
 
+        # torch.compile tells Module's methods apart by their code objects.
+        wrapper.__code__ = wrapper.__code__.replace()  # type: ignore[attr-defined]
         return wrapper
 
 

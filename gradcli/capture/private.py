@@ -37,6 +37,8 @@ unobserved: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFun
 
 autocast_off: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 
+jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
+
 
 def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
@@ -92,13 +94,20 @@ def ops_are_recorded() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or in_transform()
-        or torch._C._is_tracing()
+        or jit_is_tracing()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 
 
-def as_script_builtin(function: Callable[..., Any], op: str) -> None:
-    torch.jit._builtins._register_builtin(function, op)
+def stand_in_for_builtin(wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """TorchScript knows some functions by identity, and would try to compile their wrappers."""
+    if op := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(wrapper, op)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Not a batched gradient, nor a parameter that FSDP has freed between two uses."""
+    return bool(torch._C._has_storage(tensor)) and tensor.untyped_storage().nbytes() > 0
 
 
 def is_built(module: nn.Module) -> bool:

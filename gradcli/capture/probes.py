@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcli.capture import private, sites
+from gradcli.capture.guard import Guard
 from gradcli.facts.passes import Health, Node, Value
 
 Test = tuple[str, Callable[[Tensor], Tensor]]
@@ -41,9 +42,7 @@ def _readable(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter)  # ops on a DTensor would communicate
     if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
-    # FSDP frees a parameter's memory between uses, and reading it then would crash the process.
-    stored = tensor.layout is torch.strided and tensor.numel()
-    return not stored or tensor.untyped_storage().nbytes() > 0
+    return tensor.layout is not torch.strided or not tensor.numel() or private.has_memory(tensor)
 
 
 def health(tensor: Tensor | None) -> Health | None:
@@ -85,8 +84,8 @@ def _hazard(op: str, args: Sequence[Any]) -> str:
 
 
 class Probes:
-    def __init__(self, value_of: Callable[[Tensor], Value]) -> None:
-        self.value_of = value_of
+    def __init__(self, value_of: Callable[[Tensor], Value], guard: Guard) -> None:
+        self.value_of, self.guard = value_of, guard
         self.fired: list[Node] = []
         self.running: list[Node] = []
         self.elements = 0
@@ -142,13 +141,13 @@ class Probes:
     def _enter(self, record: Node, grads: Sequence[Tensor | None]) -> None:
         record.within = self.running[-1] if self.running else None
         self.running.append(record)
-        with private.unobserved():
+        with self.guard:
             seen = [found for grad in grads if (found := health(grad))]
-        record.incoming = seen[0] if len(seen) == 1 else _together(seen)
+            record.incoming = seen[0] if len(seen) == 1 else _together(seen)
 
     def _leave(self, record: Node, grads: Sequence[Tensor | None], _: Any) -> None:
         del self.running[-1:]
-        with private.unobserved():
+        with self.guard:
             record.outgoing = [health(grad) for grad in grads]
         self.fired.append(record)
 

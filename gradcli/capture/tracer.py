@@ -45,7 +45,7 @@ class Tracer(TorchFunctionMode):
         self.values: list[Value] = []
         self.reads_older_graph = False
         self.escapes: list[Value] = []
-        self.probes = Probes(self.value_of) if probed else None
+        self.probes = Probes(self.value_of, self.guard) if probed else None
 
     @property
     def exhausted(self) -> bool:
@@ -54,12 +54,14 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if torch.compiler.is_compiling() or self.muted or len(self.values) > self.limit:
+        if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
         name = self._names.get(func)
         if name is None:
             name = self._names[func] = ops.name_of(func)
-        if name in ops.METADATA:
+        if name in ops.DROP_ARGUMENTS:
+            kwargs = _with_dropped_arguments(func, args, kwargs or {})
+        if name in ops.METADATA or self.muted or self.exhausted or private.jit_is_tracing():
             return func(*args, **kwargs) if kwargs else func(*args)
         return self.call(name, func, args, kwargs or {})
 
@@ -309,6 +311,17 @@ class Tracer(TorchFunctionMode):
         if any(source.live for source in sources):
             value.cut = "non-differentiable" if op in ops.DISCRETE_ESCAPES else "detached"
         self.escapes.append(value)
+
+
+def _with_dropped_arguments(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Kwargs:
+    """Take from the function's own frame what it failed to hand to the mode."""
+    code = getattr(func, "__code__", None)
+    frame = next((frame for frame in sites.frames() if frame.f_code is code), None)
+    if code is None or frame is None:
+        return kwargs
+    positional = code.co_varnames[: code.co_argcount]
+    named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    return {name: frame.f_locals[name] for name in (*positional[len(args) :], *named)} | kwargs
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

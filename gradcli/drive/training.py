@@ -109,13 +109,14 @@ class Training:
     def backward(self, call: BackwardCall) -> Iterator[None]:
         audit = None
         with self.recorder.tracer.guard:
-            audit = self._before_backward(call)
+            audit = self._before_backward(call) if self.interceptor.active else None
         try:
             with self.recorder.backward() if self.recorder.on else nullcontext():
                 yield
         finally:
             with self.recorder.tracer.guard:
-                self._after_backward(call, audit)
+                if self.interceptor.active:
+                    self._after_backward(call, audit)
             self.retrace()
 
     def _before_backward(self, call: BackwardCall) -> Audit | None:
