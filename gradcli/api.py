@@ -18,7 +18,7 @@ from gradcli.capture.boundary import outermost
 from gradcli.capture.compiled import eagerly
 from gradcli.capture.recorder import Recorder
 from gradcli.capture.state import left_as_found, seed_everything
-from gradcli.drive.inspection import Inspection, recorder_for
+from gradcli.drive.inspection import Inspection, collector_paused, recorder_for
 from gradcli.drive.schedule import Schedule
 from gradcli.drive.summary import training_report
 from gradcli.drive.training import Training
@@ -63,6 +63,7 @@ class Report(records.Report):
         return fragment(self)
 
 
+@collector_paused()
 def inspect(
     model: nn.Module | Callable[..., Any],
     *inputs: Any,

@@ -55,6 +55,7 @@ class BackwardCall:
 
 class Events(Protocol):
     recorder: Recorder
+    following: bool  # whether gradients are being followed to their end
 
     def backward(self, call: BackwardCall) -> AbstractContextManager[None]: ...
     def is_training_call(self, wrt: list[Tensor]) -> bool: ...
@@ -138,9 +139,15 @@ class Interceptor:
         )
 
     def _tell(self, event: Callable[..., None], *args: Any) -> None:
-        with self.trainer, self.recorder.tracer.guard:
-            if self.active:
-                event(*args)
+        if self.events.following or self.recorder.on or self.in_backward:
+            with self.trainer, self.recorder.tracer.guard:
+                if self.active:
+                    event(*args)
+            return
+        try:  # an ordinary step only counts, and touches no tensor
+            event(*args)
+        except Exception as error:
+            self.recorder.tracer.guard.note(error)
 
     def _noting_switch(self, original: Any) -> Callable[..., None]:
         """Gradients left off after a validation show up long after the traced steps."""
@@ -214,7 +221,7 @@ class Interceptor:
     def _zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
         ours = self.trainer.claim()
         original(owner, *args, **kwargs)
-        if ours and not self.in_backward:
+        if ours and self.events.following and not self.in_backward:
             self._tell(self.events.gradients_cleared, owner)
 
     def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -251,7 +258,8 @@ class Interceptor:
         ]:
             closure = args[1]
         if not callable(closure):
-            self._tell(self.events.gradients_used, optimizer)
+            if self.events.following:
+                self._tell(self.events.gradients_used, optimizer)
             return None
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:

@@ -37,11 +37,16 @@ def measure(grads: Sequence[Tensor], values: bool = False, scale: float = 1.0) -
 
 def all_finite(grads: Sequence[Tensor]) -> bool:
     """The cheapest test that misses nothing. A sum that merely overflows also fails it."""
-    sums: dict[torch.device, list[Tensor]] = {}
-    for grad in map(private.local_part, grads):
-        total = grad.sum() if grad.element_size() > 2 else grad.sum(dtype=torch.float32)
-        sums.setdefault(total.device, []).append(total)
-    return all(cmath.isfinite(torch.stack(totals).sum().item()) for totals in sums.values())
+    sums = []
+    for grad in grads:
+        grad = grad if type(grad) is Tensor else private.local_part(grad)
+        if not grad.ndim:  # a loss
+            sums.append(grad)
+        else:
+            sums.append(grad.sum() if grad.itemsize > 2 else grad.sum(dtype=torch.float32))
+    if sums and not sums[0].is_cpu and len({total.device for total in sums}) == 1:
+        sums = [torch.stack(sums).sum()]  # one transfer
+    return cmath.isfinite(sum(total.item() for total in sums))
 
 
 def fingerprint(tensor: Tensor | None) -> int | None:

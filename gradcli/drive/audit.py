@@ -39,6 +39,7 @@ class Auditor:
     def __init__(self, census: Census) -> None:
         self.census, self.recorder = census, census.recorder
         self.compiled = False
+        self.news = False  # a glance has met a parameter that is new, or newly trains
         self.first_compiled_call: tuple[nn.Module, Any] | None = None
         self.early: dict[int, GradStats] = {}  # gradients that were used up during backward
         self._windows: deque[list[Value]] = deque(maxlen=REMEMBERED)
@@ -78,15 +79,17 @@ class Auditor:
     def glance(self, call: BackwardCall) -> bool:
         """Whether the loss and the gradients are finite: all that an ordinary step pays for."""
         if self.census.outdated:
+            self.news = True
             self.census.take(self.leaves(call.roots))
         grads = [grad for grad in (call.returned or {}).values() if grad is not None]
         for tensor, career in self.census.careers.items() if call.returned is None else ():
             if tensor.is_leaf and (grad := tensor.grad) is not None:
-                career.reached = True
+                if not career.reached:
+                    career.reached = self.news = True
                 grads.append(grad)
-        if any(stats.status == "non-finite" for stats in self.early.values()):
+        if self.early and any(stats.status == "non-finite" for stats in self.early.values()):
             return False
-        return all_finite([*grads, *(root.detach() for root in call.roots)])
+        return all_finite(grads + [root.detach() for root in call.roots])
 
     def before(self, leaves: list[Tensor], traced: bool) -> Audit:
         members = self.census.take(leaves)

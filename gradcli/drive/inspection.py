@@ -105,7 +105,7 @@ class Inspection:
             )
             if number == 0:
                 source = self._source(batch)
-            with _collector_paused():
+            with collector_paused():
                 step, facts = self._step(number, batch)
                 findings.append(diagnose(facts))
             steps.append(step)
@@ -287,7 +287,7 @@ class Inspection:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A trace only grows, and searching it for garbage again and again costs more than linearly."""
     was_on = gc.isenabled()
     gc.disable()

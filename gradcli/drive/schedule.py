@@ -1,4 +1,4 @@
-"""How closely to look at each step of a run. It depends on no clock, so runs and ranks agree."""
+"""How closely to look at each step of a run. It depends on no clock, so a rerun is alike."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ MOST_TRACED_PASSES = 400
 MOST_OPS_IN_A_PASS = 300_000  # past this, as in a long evaluation, tracing waits for a backward
 OPS_BUDGET = 30_000  # beyond the first steps, tracing goes on only while it has been cheap
 ELEMENTS_BUDGET = 50_000_000
-AUDIT_EVERY = 500
+AUDIT_EVERY = 1000
+MOST_EXTRA_AUDITS = 20
 AUDIT_LENGTH = 3  # it takes two updates and a backward to see a stale gradient
 MOST_AUDITED_PASSES = 1000  # in one step, for a loop that never updates
 
@@ -20,6 +21,7 @@ class Schedule:
     def __init__(self, trace_step: int | None, max_steps: int | None) -> None:
         self.trace_step, self.max_steps = trace_step, max_steps
         self.traced_until = ALWAYS_TRACED
+        self.extra_audits: list[range] = []
         self.passes = self.ops = self.elements = 0
 
     def spend(self, step: int, ops: int, elements: int) -> None:
@@ -36,6 +38,12 @@ class Schedule:
         early = step < self.traced_until and self.passes < MOST_TRACED_PASSES
         return early or self.trace_step in (step, step + 1)
 
+    def audit_after(self, step: int) -> None:
+        """Something has changed, as when a layer is replaced or unfrozen."""
+        if len(self.extra_audits) < MOST_EXTRA_AUDITS:
+            self.extra_audits.append(range(step + 1, step + 1 + AUDIT_LENGTH))
+
     def audits(self, step: int, passes: int) -> bool:
         sampled = step % AUDIT_EVERY < AUDIT_LENGTH or step + 1 == self.max_steps
+        sampled = sampled or (bool(self.extra_audits) and step in self.extra_audits[-1])
         return (step < self.traced_until or sampled) and passes < MOST_AUDITED_PASSES

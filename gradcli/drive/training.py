@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Training:
         self.backward_raised = False
         self.untraced_faults: set[int] = set()  # steps whose findings lack a cause
         self._tracing = True
-        self._following = True  # the lifecycle saw the previous pass
+        self.following = True  # the lifecycle saw the previous pass
         self._spoilt = False  # the previous pass was not finite
         self._thread = threading.get_ident()
         recorder.tracer.limit = MOST_OPS_IN_A_PASS
@@ -68,8 +68,9 @@ class Training:
         self.recorder.switch(False)
 
     def retrace(self) -> None:
-        if threading.get_ident() == self._thread and self.interceptor.active:
-            self.recorder.switch(self._tracing and not self.interceptor.in_compiled)
+        wanted = self._tracing and self.interceptor.active and not self.interceptor.in_compiled
+        if wanted != self.recorder.on and threading.get_ident() == self._thread:
+            self.recorder.switch(wanted)
 
     def findings(self, final: bool, finished: bool) -> list[Finding]:
         if final:
@@ -111,7 +112,10 @@ class Training:
         with self.recorder.tracer.guard:
             audit = self._before_backward(call) if self.interceptor.active else None
         try:
-            with self.recorder.backward() if self.recorder.on else nullcontext():
+            if self.recorder.on:
+                with self.recorder.backward():
+                    yield
+            else:
                 yield
         finally:
             with self.recorder.tracer.guard:
@@ -122,15 +126,15 @@ class Training:
     def _before_backward(self, call: BackwardCall) -> Audit | None:
         step, census = self.steps.open, self.census
         by_hand = not (self.interceptor.updating or any(record.steps for record in census.records))
-        leaves = None
+        leaves, due = None, set()
         if self._audited:
             leaves = self.auditor.leaves(call.roots)
+            careers = filter(None, map(census.careers.get, leaves))
+            due = {record for career in careers for record in career.optimizers}
             step.ended |= self.lifecycle.notice_updates() | self.lifecycle.sweep(step.number)
             step.ended |= not self.lifecycle.any_pending()  # the tensors themselves were replaced
         elif by_hand:
             step.ended |= self.lifecycle.sample_ended()
-        careers = filter(None, map(census.careers.get, leaves or ()))
-        due = {record for career in careers for record in career.optimizers}
         if step.passes and (step.ended if by_hand else self.steps.round_is_over(due)):
             self.steps.advance()
         elif step.ended and not step.stepped:  # as in a line search
@@ -149,7 +153,7 @@ class Training:
         if call.returned is not None and not self.census.records:
             step.ended = True  # `autograd.grad` accumulates nothing
         if audit is None:
-            if self._following:
+            if self.following:
                 self.lifecycle.lose_sight()
             if not call.error and self.auditor.glance(call):
                 self._spoilt = False
@@ -158,7 +162,10 @@ class Training:
                 audit = Audit(self.census.take(self.auditor.leaves(call.roots)), traced=False)
         if audit:
             self._judge(call, audit)
-        self.auditor.early, self._following = {}, audit is not None
+        if self.auditor.news:
+            self.auditor.news = False
+            self.schedule.audit_after(step.number)
+        self.auditor.early, self.following = {}, audit is not None
         self._tracing = self.schedule.wants_tracing(step.number)
         if audit or self._tracing:
             self.recorder.begin(probed=self._tracing, keep_leaves=True)
