@@ -190,7 +190,8 @@ def test_tied_parameters_count_once_and_old_gradients_are_dropped(gradcli, write
     assert rows["0.weight"]["aliases"] == ["1.weight"] and rows["1.bias"]["grad"]["max"] == 1
 
 
-def test_a_large_gradient_measured_early_is_whole(gradcli, write):
+def test_a_large_gradient_measured_early_is_whole(gradcli, write, monkeypatch):
+    monkeypatch.setattr("gradcli.drive.passes.MANY", 1)
     write(
         "net.py",
         """

@@ -23,7 +23,9 @@ from gradcli.load.losses import Objective
 from gradcli.load.python import Function
 from gradcli.report.model import GradStats
 
-LARGE = 1 << 20  # elements from which a gradient is worth dropping as soon as it is measured
+# A gradient of LARGE elements is dropped as soon as it is measured, if such ones add up to MANY.
+LARGE = 1 << 18
+MANY = 1 << 24
 
 
 class Passes:
@@ -148,15 +150,12 @@ class Passes:
 
         # A custom function may run a backward of its own, and add to a gradient twice.
         final = self.job.spec.passes == 1 and not self.recorder.custom_functions
+        sized = [e.tensor for e in self.entries if not torch.nn.parameter.is_lazy(e.tensor)]
+        large = [tensor for tensor in sized if tensor.requires_grad and tensor.numel() >= LARGE]
+        worthwhile = sum(tensor.numel() for tensor in large) >= MANY
         with ExitStack() as hooks:
-            for entry in self.entries if final and not self.keep_gradients else ():
-                tensor = entry.tensor
-                if (
-                    tensor.requires_grad
-                    and not torch.nn.parameter.is_lazy(tensor)
-                    and tensor.numel() >= LARGE
-                ):
-                    hooks.callback(tensor.register_post_accumulate_grad_hook(arrived).remove)
+            for tensor in large if final and worthwhile and not self.keep_gradients else ():
+                hooks.callback(tensor.register_post_accumulate_grad_hook(arrived).remove)
             yield early
 
     def _parameters(self, early: dict[int, GradStats]) -> list[Parameter]:
