@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,13 +69,20 @@ class Events(Protocol):
     def retrace(self) -> None: ...
 
 
-def _listed(tensors: Any) -> list[Tensor]:
-    many = tensors.values() if isinstance(tensors, dict) else tensors
-    return [
-        t
-        for t in (many if isinstance(tensors, list | tuple | dict) else [many])
-        if isinstance(t, Tensor)
-    ]
+def _listed(given: Any) -> list[Tensor]:
+    """torch takes one tensor, a sequence or a dict of them, and edges of the graph besides."""
+    if isinstance(given, Tensor):
+        return [given]
+    items = given.values() if isinstance(given, dict) else given
+    return [t for t in items if isinstance(t, Tensor)] if isinstance(items, Collection) else []
+
+
+def _call(handler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return handler(*args, **kwargs)
+
+
+def _takes_closure_first(optimizer: Optimizer) -> bool:
+    return list(inspect.signature(type(optimizer).step).parameters)[1:2] == ["closure"]
 
 
 class Interceptor:
@@ -90,9 +97,7 @@ class Interceptor:
         self._scaler: Any = None  # has scaled a loss since the last backward
         self._scaled: IdentityMap[Tensor, Any] = IdentityMap()
         self.trainer = OneThread(self._give_up)
-        self._dispatch: Callable[..., Any] = lambda handler, *args, **kwargs: handler(
-            *args, **kwargs
-        )
+        self._dispatch = _call  # every handler runs through it, so the compiler can be kept out
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -184,13 +189,9 @@ class Interceptor:
 
     def _nested(self) -> bool:
         """As in a reentrant checkpoint, or in `torch.func.grad`."""
-        compiling = torch.compiler.is_compiling() or private.ops_are_recorded()
-        return (
-            private.backward_is_running()
-            or compiling
-            or not self.trainer.claim()
-            or self.in_backward
-        )
+        if torch.compiler.is_compiling() or private.ops_are_recorded():
+            return True
+        return private.backward_is_running() or not self.trainer.claim() or self.in_backward
 
     def _pass(self, roots: list[Tensor], run: Callable[[], Any], wrt: list[Tensor] | None) -> Any:
         scaler = self._scaler or next(filter(None, map(self._scaled.get, roots)), None)
@@ -253,9 +254,7 @@ class Interceptor:
         self._tell(self.events.update_begins, optimizer)
         self.recorder.tracer.muted = True
         closure = kwargs.get("closure")
-        if args[1:] and list(inspect.signature(type(optimizer).step).parameters)[1:2] == [
-            "closure"
-        ]:
+        if args[1:] and _takes_closure_first(optimizer):
             closure = args[1]
         if not callable(closure):
             if self.events.following:
@@ -283,7 +282,7 @@ class Interceptor:
         if model is None or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or options.get("disable"):
             return original(model, **options)
         with self._aside():
-            if not hasattr(self._dispatch, "__wrapped__"):
+            if self._dispatch is _call:
                 self._dispatch = torch.compiler.disable(self._dispatch)
             compiled = original(model, **options)
         target = compiled.forward if isinstance(compiled, nn.Module) else compiled

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from itertools import dropwhile
 
 from gradcli.diagnose import habits
@@ -133,49 +134,47 @@ def _stale(loop: Loop) -> Iterator[Finding]:
 
 
 def _cleared(loop: Loop) -> Iterator[Finding]:
-    reported = set()
+    """One finding for each line that clears, whichever way its harm shows."""
+    findings: dict[object, Finding] = {}
+    for found in (*_empty_updates(loop), *_wasted_passes(loop)):
+        findings.setdefault(found.location, found)
+    yield from findings.values()
+
+
+def _empty_updates(loop: Loop) -> Iterator[Finding]:
+    enough = 1 if loop.finished else 2
     emptied = [
-        c for c in loop.careers if len(c.emptied) >= (1 if loop.finished else 2) and not c.updates
+        c for c in loop.careers if len(c.emptied) >= enough and c.optimizers and not c.updates
     ]
     for group, names in _grouped(emptied, lambda c: site(c.emptied[0].stack)):
-        step, stack, by_hand = group[0].emptied[0]
-        optimizer = group[0].optimizers[0] if group[0].optimizers else OptimizerRecord((), 0)
-        if any(c.updates and optimizer in c.optimizers for c in loop.careers) and by_hand:
-            continue  # a few gradients set aside by hand, as to hold a last layer still at first
-        reported.add(site(stack))
+        (step, stack, by_hand), optimizer = group[0].emptied[0], group[0].optimizers[0]
+        if by_hand and any(c.updates and optimizer in c.optimizers for c in loop.careers):
+            continue  # a few gradients set aside, as to hold a last layer still at first
         message = say(names, "loses its gradient", "lose their gradients") + " before the update"
         note = "the gradients are cleared after `backward()`, so `step()` has nothing to apply"
         also = {"the update": optimizer.stepped}
-        yield found_at(
-            stack or optimizer.stepped,
-            "cleared-before-step",
-            message,
-            also,
-            subjects=names,
-            notes=[note],
-            step=step,
+        found = found_at(
+            stack or optimizer.stepped, "cleared-before-step", message, also, notes=[note]
         )
+        yield replace(found, subjects=names, step=step)
 
-    wasted = defaultdict(list)
+
+def _wasted_passes(loop: Loop) -> Iterator[Finding]:
+    groups = defaultdict(list)
     for waste in loop.wasted if any(career.updates for career in loop.careers) else ():
-        wasted[site(waste.cleared)].append(waste)
-    for place, wastes in wasted.items():
+        groups[site(waste.cleared)].append(waste)
+    for wastes in groups.values():
         # Leftovers at the end of an epoch, or a warm-up pass, are not a habit of the loop.
         habitual = 2 * len({waste.step for waste in wastes}) > loop.traced_steps
-        if place not in reported and habitual and len(wastes) > (1 if loop.finished else PATIENCE):
+        if habitual and len(wastes) > (1 if loop.finished else PATIENCE):
             step, cleared, backward, names = wastes[0]
             message = say(names, "loses", "lose") + " the gradients of a whole backward pass"
             note = "pass after pass, gradients are cleared here before any update has used them"
             also = {"computed here": backward}
-            yield found_at(
-                cleared or backward,
-                "cleared-before-step",
-                message,
-                also,
-                subjects=names,
-                notes=[note],
-                step=step,
+            found = found_at(
+                cleared or backward, "cleared-before-step", message, also, notes=[note]
             )
+            yield replace(found, subjects=names, step=step)
 
 
 def _no_update(loop: Loop) -> Iterator[Finding]:
