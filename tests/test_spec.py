@@ -141,3 +141,4 @@ def test_init_writes_a_spec_that_runs_and_never_overwrites(gradcli, net):
     assert gradcli("inspect specs/net.yaml --format json").rows()["enc.bias"]["shape"] == [4]
     assert "already exists" in gradcli("init resnet18 --out specs/net.yaml").err
     assert "`Net`" in gradcli("init net.py:Nett").err
+    assert load(gradcli("init resnet18 --input 1x3x64x64").out).model == "resnet18"

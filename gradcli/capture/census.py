@@ -14,6 +14,7 @@ from gradcli.capture import inventory, nest, private, sites
 from gradcli.capture.identity import IdentityMap
 from gradcli.capture.inventory import Entry
 from gradcli.capture.recorder import Recorder
+from gradcli.capture.roots import Model, relevant, root_models
 from gradcli.capture.variables import variable_names
 from gradcli.facts.loop import Career, OptimizerRecord
 from gradcli.facts.passes import Stack, Value, in_forward
@@ -31,24 +32,6 @@ class Member:
     @property
     def tensor(self) -> Tensor:
         return self.entry.tensor
-
-
-@dataclass
-class _Model:
-    root: nn.Module
-    parameters: list[Entry]
-    strays: list[Entry]
-    twins: dict[int, Tensor]
-
-    @classmethod
-    def of(cls, root: nn.Module) -> _Model:
-        pairs = [pair for module in root.modules() for pair in private.gathered_twins(module)]
-        sharded = {id(whole): shard for shard, whole in pairs}
-        entries = inventory.parameters(root)
-        for entry in entries:  # between forward and backward, FSDP has swapped some
-            entry.tensor = sharded.get(id(entry.tensor), entry.tensor)
-        twins = {id(shard): whole for shard, whole in pairs}
-        return cls(root, entries, inventory.strays(root), twins)
 
 
 class Census:
@@ -112,10 +95,11 @@ class Census:
             for tensor in held_by(optimizer):
                 holders.setdefault(id(tensor), []).append(record)
                 active[id(tensor)] = tensor
-        everything = self._models()
+        everything = root_models(self._built_modules())
         twins = {key: twin for model in everything for key, twin in model.twins.items()}
         members: dict[int, Member] = {}
-        models = self._relevant(everything, active)
+        trained = {id(tensor) for tensor, career in self.careers.items() if career.reached}
+        models = relevant(everything, trained | active.keys(), self.given)
         for model in models:
             prefix = self._prefix(model.root, several=len(models) > 1)
             for path, module, _ in inventory.modules(model.root, prefix):
@@ -126,10 +110,8 @@ class Census:
                     member = self._member(
                         _prefixed(entry, prefix), prefix, twins.get(id(entry.tensor))
                     )
-                    member.stray, member.career.training = (
-                        entry in strays,
-                        model.root.training,
-                    )
+                    member.stray = entry in strays
+                    member.career.training = model.root.training
                     member.must_arrive = private.waits_for_every_gradient(model.root)
                     members[id(entry.tensor)] = member
         known = {*members, *map(id, twins.values())}
@@ -139,41 +121,6 @@ class Census:
         for key, member in members.items():
             member.career.optimizers = holders.get(key, [])
         return list(members.values())
-
-    def _models(self) -> list[_Model]:
-        modules = self._built_modules()
-        inner = {
-            id(child) for module in modules for child in private.registries(module)[2].values()
-        }
-        roots = [module for module in modules if id(module) not in inner]
-        return list(map(_Model.of, roots))
-
-    def _relevant(self, models: list[_Model], active: dict[int, Tensor]) -> list[_Model]:
-        """Not an averaged copy, nor a module that only shares or is held by another."""
-
-        def ids(entries: list[Entry]) -> set[int]:
-            return {id(entry.tensor) for entry in entries}
-
-        def share(model: _Model) -> float:
-            own = [entry.tensor for entry in (*model.parameters, *model.strays)]
-            used = [t for t in own if id(t) in active or ((c := self.careers.get(t)) and c.reached)]
-            own = [tensor for tensor in own if tensor.requires_grad] or own
-            return 2.0 if model.root is self.given else min(len(used) / max(len(own), 1), 1.0)
-
-        shares = {id(model): share(model) for model in models}
-        chosen = [model for model in models if shares[id(model)]] or models
-        chosen.sort(
-            key=lambda model: (-shares[id(model)], -len(model.parameters) - len(model.strays))
-        )
-        held = set().union(*(ids(model.strays) for model in chosen))
-        chosen.sort(key=lambda model: bool(ids(model.parameters) & held))
-        result, claimed = [], set[int]()
-        for model in chosen:
-            own = ids(model.parameters) | ids(model.strays)
-            if own - claimed and (not own & claimed or (own - claimed) & active.keys()):
-                result.append(model)
-                claimed |= own
-        return result
 
     def _prefix(self, root: nn.Module, several: bool) -> str:
         """Fixed once given, so that a parameter keeps its name from step to step."""
@@ -190,7 +137,7 @@ class Census:
             self._prefixes[root], self._given_names[prefix] = prefix, weakref.ref(root)
         return prefix
 
-    def _bare_name(self, tensor: Tensor, optimized: bool, models: list[_Model]) -> str | None:
+    def _bare_name(self, tensor: Tensor, optimized: bool, models: list[Model]) -> str | None:
         if career := self.careers.get(tensor):
             return career.name if career.model is None else None
         if name := self.variable(tensor):

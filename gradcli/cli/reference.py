@@ -63,16 +63,17 @@ def explain(
 def init(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
     *,
-    out: Annotated[Path, option("FILE", "Where to write it. Default: gradcli.yaml.")] = Path(
-        "gradcli.yaml"
-    ),
+    out: Annotated[Path | None, option("FILE", "Write it to this new file, not to stdout.")] = None,
     loading: ModelOptions,
 ) -> None:
     """Write a commented starter spec."""
     from gradcli.spec.starter import starter
 
+    text = starter(loading.build(model), out.parent if out else Path())
+    if out is None:
+        return write(sys.stdout, text)
     if out.exists():
         raise GradcliError(f"{out} already exists", "choose another name with --out")
     require_writable(out)
-    write_text(out, starter(loading.build(model), out.parent))
-    write(sys.stdout, f"wrote {out}; edit it, then run: gradcli inspect {out}\n")
+    write_text(out, text)
+    return write(sys.stderr, f"wrote {out}; edit it, then run: gradcli inspect {out}\n")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -53,19 +52,16 @@ def explain(flow: Flow, missing: list[Parameter]) -> Iterator[Finding]:
         for name in (parameter.name, *parameter.row.aliases)
         for home in _modules_above(name)
     }
-    groups: dict[Hashable, list[Parameter]] = defaultdict(list)
-    evidence: dict[Hashable, Value | Stack | None] = {}
+    groups: dict[Hashable, tuple[str, Value | Stack | None, list[Parameter]]] = {}
     for parameter in missing:
         kind, clue = _cause(flow, parameter, alive)
         if isinstance(clue, Value):
             key: Hashable = (kind, clue.cut, site(_place(clue)), facts.outputs.get(clue))
-        else:
-            key = (kind, site(clue) if clue else parent(parameter.name) * (kind == "unused"))
-        groups[key].append(parameter)
-        evidence.setdefault(key, clue)
-    for key, parameters in groups.items():
-        assert isinstance(key, tuple)
-        found = EXPLAIN[key[0]](flow, parameters, evidence[key])
+        else:  # unused layers whose lines are not known go by their module
+            key = (kind, site(clue or ()) or (parent(parameter.name) if kind == "unused" else None))
+        groups.setdefault(key, (kind, clue, []))[2].append(parameter)
+    for kind, clue, parameters in groups.values():
+        found = EXPLAIN[kind](flow, parameters, clue)
         found.subjects = [parameter.name for parameter in parameters]
         if not any(root.live for root in facts.roots):
             found.notes.append("the loss has no graph at all, so `backward()` cannot run")
