@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from torch.autograd import Function
 from torch.autograd.variable import VariableMeta
 
 from gradcli.capture import nest, private, sites
+from gradcli.capture import tracer as tracing
 from gradcli.capture.patching import patched
 from gradcli.capture.tracer import Tracer
 
@@ -43,6 +45,7 @@ def covered(recorder: Recorder) -> Iterator[None]:
             (Function, "apply", classmethod(_function_apply)),
             (torch.inference_mode, "__enter__", _inference),
             (torch.overrides, "has_torch_function", _overridden_by_others),
+            (warnings, "_showwarnmsg", _reissuing(vars(warnings)["_showwarnmsg"])),
             *((kind, "__call__", _scripted(kind.__call__)) for kind in private.SCRIPT_CALLABLES),
         ]:
             stack.enter_context(patched(owner, name, replacement))
@@ -84,6 +87,27 @@ def _overridden_by_others(tensors: Any) -> bool:
 
 
 private.stand_in_for_builtin(_overridden_by_others, _has_torch_function)
+
+
+def _reissuing(show: Callable[[warnings.WarningMessage], None]) -> Callable[..., None]:
+    """Python puts an op's warning on the op's caller, which is the tracer. Move it on."""
+
+    def reissue(warning: warnings.WarningMessage) -> None:
+        outside = (f for f in sites.frames() if sites.owner(f.f_code.co_filename) != "hidden")
+        frame = next(outside, None) if warning.filename == tracing.__file__ else None
+        if frame is None:
+            return show(warning)
+        getattr(tracing, "__warningregistry__", {}).clear()  # another line may give it too
+        warnings.warn_explicit(
+            warning.message,
+            warning.category,
+            frame.f_code.co_filename,
+            frame.f_lineno,
+            frame.f_globals.get("__name__"),
+            frame.f_globals.setdefault("__warningregistry__", {}),
+        )
+
+    return reissue
 
 
 def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,6 +173,7 @@ def _record_output(tracer: Tracer, function: str, tensor: Tensor, arguments: lis
     sources = [*arguments, inner] if inner else arguments
     value = tracer.produce(f"{function}.apply", sites.here(), tensor, sources)
     value.opaque = function != "CheckpointFunction"
+    value.inner = None if inner in arguments else inner
     if inner and inner.memory:
         value.memory = inner.memory
     if value.cut == "non-differentiable" and nest.is_floating(tensor):

@@ -23,7 +23,7 @@ ALIASES = _names("detach data Parameter Variable")
 
 COPIES = ALIASES | _names(
     "detach_ detach_copy tensor as_tensor asarray new_tensor new __deepcopy__ full full_like "
-    "new_full autograd.grad requires_grad_ data= scalar_tensor linspace arange"
+    "new_full autograd.grad requires_grad_ data= scalar_tensor linspace arange _values"
 )
 """Keep the numbers and drop the history."""
 

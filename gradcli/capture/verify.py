@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -89,13 +90,10 @@ class _Check:
         claimed = torch.tensor(
             [0.0 if grad is None else float(_dot([grad], [d])) for d in directions]
         )
-        unit = float(point.abs().mean()) or 1.0
-        # Small steps keep clear of kinks; larger ones suit a forward that works in float32.
         precise = point.dtype in (torch.float64, torch.complex128)
-        steps = (1e-7, 1e-5, 1e-3, 1e-2) if precise else (1e-3, 1e-2, 1e-1)
         attempts = []
-        for step in steps:
-            found = torch.tensor([self.slope(index, d, step * unit) for d in directions])
+        for step in _steps(point, precise):
+            found = torch.tensor([self.slope(index, d, step) for d in directions])
             if not (found.isfinite().all() and claimed.isfinite().all()):
                 continue
             if (found - claimed).norm() <= (0.01 if precise else 0.05) * found.norm() + 1e-9:
@@ -103,6 +101,9 @@ class _Check:
             attempts.append(found)
         if not attempts:
             raise ValueError("its values near these inputs are not finite")
+        # Rounding makes a smooth forward look flat too, but its slope settles at larger steps.
+        settled = next((a for a, b in pairwise(attempts) if (a - b).norm() < 0.01 * a.norm()), None)
+        flat = settled is None and all((a == 0).sum() >= DIRECTIONS - 1 for a in attempts[:2])
         names = [name for name in _parameter_names(self.call.function) if name != "ctx"]
         return Disagreement(
             function=self.call.function.__name__,
@@ -110,15 +111,13 @@ class _Check:
             argument=names[index] if index < len(names) else f"argument {index}",
             source=self.call.sources[index],
             analytic=None if grad is None else float(claimed[0]),
-            numeric=float(attempts[len(attempts) // 2][0]),
-            intent=self.intent(point, grad, attempts[:2]),
+            numeric=float((attempts[len(attempts) // 2] if settled is None else settled)[0]),
+            intent="surrogate" if flat else self.intent(point, grad),
         )
 
-    def intent(self, point: Tensor, grad: Tensor | None, slopes: list[Tensor]) -> str:
+    def intent(self, point: Tensor, grad: Tensor | None) -> str:
         """Recognise the backward functions that differ on purpose."""
         output, weight = self.outputs[0], self.weights[0]
-        if all((found == 0).sum() >= DIRECTIONS - 1 for found in slopes):
-            return "surrogate"
         if grad is None or output.shape != point.shape:
             return ""
         if torch.allclose(output.to(point), point):
@@ -131,6 +130,16 @@ class _Check:
             if near or (kept | (nudged == output)).all():
                 return "straight-through"
         return ""
+
+
+def _steps(point: Tensor, precise: bool) -> Iterator[float]:
+    """Small steps keep clear of kinks; larger ones suit a forward that works in float32."""
+    unit = float(point.abs().mean()) or 1.0
+    least, most = (1e-7, 1e-2) if precise else (1e-3, 1e-1)
+    step = least * unit
+    while step < 2 * most * max(unit, 1.0):
+        yield step
+        step *= 10
 
 
 def _dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from gradcli.diagnose.flow import Flow, reach
@@ -16,21 +17,27 @@ CUTS = ("detached", "no-grad", "non-differentiable")
 CODES = (*CUTS, "unused", "dead-end", "no-gradient")
 
 WITH_INDICES = ("max", "min", "topk", "sort", "median", "kthvalue", "mode")
+CASTS = ("to", "type", "type_as", "__setitem__")
 HELP = {
+    "_values": "use `.values()`, which keeps the history",
     "state_dict": "use `dict(module.named_parameters())`; a state dict holds detached tensors",
-    "__float__": "use a torch op, such as `torch.exp` or `torch.stack`, which takes the tensor",
+    "__float__": "keep it a tensor, with torch ops in place of `math` and `float()`",
     "detach": "remove `.detach()`, or freeze {it} if it should not train",
     "data": "use the tensor itself in place of `.data`",
     "data=": "pass the tensor to the op, as in `F.linear(x, weight)`; `.data` takes no history",
     "Parameter": "use the computed tensor as it is; wrapping it starts a new history",
     "Variable": "use the tensor as it is; `Variable` starts a new history",
     "autograd.grad": "pass `create_graph=True`, so that the derivative can be differentiated",
-    "__deepcopy__": "use the original, or `.clone()`, which keeps the history",
+    "__deepcopy__": "use the original; a copy starts a new history",
     "sample": "use `.rsample()`, or put `log_prob()` of the sample in the loss",
     "CheckpointFunction.apply": "pass `use_reentrant=False` to the checkpoint",
     **dict.fromkeys(
         ("tensor", "as_tensor", "new_tensor", "asarray"),
-        "build it with `torch.stack`, `torch.cat` or `.clone()`, which keep the history",
+        "use the tensor as it is, or join several with `torch.stack` or `torch.cat`",
+    ),
+    **dict.fromkeys(
+        (*CASTS, "long", "int"),
+        "keep it floating; to round it, use a straight-through `x + (x.round() - x).detach()`",
     ),
     **dict.fromkeys(("item", "tolist"), "keep it a tensor; a Python number has no history"),
 }
@@ -85,12 +92,26 @@ def _cause(flow: Flow, parameter: Parameter, alive: set[str]) -> tuple[str, Valu
     if value and (cut := flow.cut_for.get(value)):
         return "cut", cut
     if value and value in flow.cut_for:
-        return ("refrozen", value.frozen_at) if value.frozen_at else ("unknown", None)
+        if value.frozen_at:
+            return "refrozen", value.frozen_at
+        call = _closed_over_by(flow, value)
+        return ("cut", replace(call, cut="no-grad")) if call else ("unknown", None)
     if value and (end := flow.dropped(value)):
         return "dead-end", end
     if parameter.hidden:
         return "unknown", None
     return "unused", next((stack for path, stack in parameter.homes if path not in alive), ())
+
+
+def _closed_over_by(flow: Flow, value: Value) -> Value | None:
+    """The custom function that is a value's only way to the loss, and does not take it in."""
+    onward = reach(
+        [value], lambda v: () if v.opaque else [u for u in flow.consumers[v] if u in flow.cut_for]
+    )
+    calls = [v for v in onward if v.opaque]
+    arguments = (source for call in calls for source in call.sources if source is not call.inner)
+    given = any(v in onward and not v.opaque for v in (*arguments, *flow.facts.roots))
+    return None if given else next(iter(calls), None)
 
 
 def _place(value: Value) -> Stack:
@@ -110,20 +131,24 @@ def _headline(parameters: list[Parameter]) -> str:
     return say([parameter.name for parameter in parameters], "gets", "get") + " no gradient"
 
 
-def _it(parameters: list[Parameter]) -> str:
-    common = common_module([parameter.name for parameter in parameters])
-    return f"`{common}`" if common else "these parameters"
+def _it(flow: Flow, parameters: list[Parameter]) -> str:
+    """The module that they make up, if they are all of it."""
+    names = {parameter.name for parameter in parameters}
+    common = common_module(list(names))
+    inside = (p for p in flow.facts.parameters if p.name.startswith(f"{common}."))
+    whole = common and all(p.name in names or p.row.status == "frozen" for p in inside)
+    return f"`{common}`" if whole else "these parameters"
 
 
 def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
-    it, place, op = _it(parameters), _place(cut), op_text(cut.called or cut.op)
+    it, place, op = _it(flow, parameters), _place(cut), op_text(cut.called or cut.op)
     if cut.op == "CheckpointFunction.apply":
         note = "no input of this reentrant checkpoint requires a gradient, so backward skips it"
     elif cut.op.endswith(".apply") and cut.cut == "no-grad":
         note = f"{op} runs with gradients off, and was not given {it} as an argument"
     elif cut.cut == "non-differentiable" and cut.op in WITH_INDICES:
         note = f"only the indices from {op} are used, and they have no derivative"
-    elif cut.cut == "non-differentiable" and cut.op in ("to", "type", "type_as", "__setitem__"):
+    elif cut.cut == "non-differentiable" and cut.op in CASTS:
         note = f"{op} turns it into integers, which have no derivative"
     else:
         note = {
@@ -142,7 +167,9 @@ def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
         )
     elif cuts and cut.cut != "no-grad":
         found.notes.append(f"every path from {it} to the loss passes through this line")
-    if not cut.block:
+    if cut.cut == "no-grad" and cut.opaque:
+        found.help = "pass each such tensor to `apply`, and return its gradient from `backward`"
+    elif not cut.block and (cut.op not in CASTS or cut.cut == "non-differentiable"):
         found.help = HELP.get(cut.called or cut.op, found.help).format(it=it)
     if (
         cut.op == "detach"
@@ -152,7 +179,7 @@ def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
         found.help = "a straight-through estimator is `x + (f(x) - x).detach()`"
     leaves = {user.op for user in reach([cut], lambda v: flow.consumers[v][:2] * (not v.live))}
     if cut.cut == "detached" and leaves & {"numpy", "__array__"}:
-        found.help = "compute it with torch ops, or wrap the NumPy code in an `autograd.Function`"
+        found.help = "stay with torch ops, or wrap any NumPy maths in an `autograd.Function`"
     return found
 
 
@@ -177,9 +204,8 @@ def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Finding
     }
     if len(built) == 1 and (frame := built.pop()):
         assigned = (frame, *assigned[1:])
-    note = f"the forward pass computes nothing from {_it(parameters)}" + ", created here" * bool(
-        assigned
-    )
+    note = f"the forward pass computes nothing from {_it(flow, parameters)}"
+    note += ", created here" if assigned else ""
     return found_at(assigned, "unused", _headline(parameters), notes=[note])
 
 
@@ -198,7 +224,7 @@ def _refrozen(flow: Flow, parameters: list[Parameter], frozen_at: Stack) -> Find
         "frozen",
         _headline(parameters),
         severity="error",
-        notes=[f"`requires_grad` was off while the forward pass read {_it(parameters)}"],
+        notes=[f"`requires_grad` was off while the forward pass read {_it(flow, parameters)}"],
         help="leave `requires_grad` on until after `backward()`",
     )
 

@@ -141,6 +141,12 @@ def _finding(flow: Flow, birth: Birth | None, names: list[str], spoils_loss: boo
         writes = value.memory.writes if value.memory else []
         stack = next((write.stack for write in reversed(writes) if write.stack), stack) or reader
         also = {"first read here": reader}
+        if writes and writes[-1].op == "optimizer.step" and value in flow.parameter_of:
+            help = (
+                "keep the weights in float32; in float16, an `eps` such as Adam's rounds to 0"
+                if flow.parameter_of[value].row.dtype == "float16"
+                else "check this optimizer's learning rate and `eps`"
+            )
     else:
         notes, help = _in_forward(value)
         if flow.facts.loss is not None and not _loss_is_bad(flow.facts):

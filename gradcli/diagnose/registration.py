@@ -71,6 +71,9 @@ def _held(flow: Flow) -> Iterator[Finding]:
         elif first.kind == "tensor":
             note = f"`{first.holder}` requires a gradient, but is not an `nn.Parameter`"
             help = "wrap it in `nn.Parameter`, or in `nn.ParameterList` for several"
+        elif first.holder_type == "Parameter":  # only `register_buffer` leaves one unregistered
+            note = f"`{first.holder}` is registered as a buffer, which no optimizer is given"
+            help = "assign it as an attribute, or use `register_parameter`"
         else:
             note = (
                 f"`{first.holder}` is a plain {first.holder_type}, which modules do not look into"

@@ -21,6 +21,8 @@ VANISHING_RATIO = 1e-5
 FADED_RATIO = 1e-2  # what the finding names, and what must remain without the two largest drops
 EXPLODING_RMS = 1e6
 FEW_VALUES = 4  # per channel, in a batch normalisation
+RECURRENT = ("rnn_tanh", "rnn_relu", "lstm", "gru")
+MANY_STEPS = 10
 
 
 class Layer(NamedTuple):
@@ -85,6 +87,20 @@ def _exploding(flow: Flow, layers: list[Layer]) -> Finding:
     return found
 
 
+def _fades_through_time(flow: Flow, climb: list[Layer]) -> bool:
+    """One drop is no mere factor where it comes from a layer that runs over many steps."""
+
+    def recurs(layer: Layer) -> bool:
+        uses = flow.consumers[layer.weight.value] if layer.weight.value else []
+        return len(uses) >= MANY_STEPS or any(use.op in RECURRENT for use in uses)
+
+    first = climb[0]
+    # A learnt initial state is meant to be forgotten.
+    if first.use is None or len(first.use.sources) < 2 or recurs(first):
+        return False
+    return any(recurs(b) and a.rms < VANISHING_RATIO * b.rms for a, b in pairwise(climb))
+
+
 def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
     first, peak = layers[0], max(layers, key=lambda layer: layer.rms)
     ratio = first.rms / peak.rms
@@ -93,7 +109,8 @@ def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
     # A small factor or two, such as a layer scale, make single steps, and train their way out.
     climb = layers[: layers.index(peak) + 1]
     steps = sorted(b / a for a, b in pairwise(accumulate((layer.rms for layer in climb), max)))
-    if math.prod(steps[:-2]) * FADED_RATIO <= 1:
+    through_time = _fades_through_time(flow, climb)
+    if math.prod(steps[:-2]) * FADED_RATIO <= 1 and not through_time:
         return
     # The first weight may sit on a quiet branch, as a query does, past which the gradient flows.
     before = flow.differentiated(s for s in (first.use.sources if first.use else ()) if not s.leaf)
@@ -115,6 +132,9 @@ def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
     found = found_at(
         first.use.stack if first.use else (), "vanishing", message, subjects=names, notes=[note]
     )
+    if through_time:
+        found.notes.append("it fades over the steps of a recurrent layer")
+        found.help = "feed this result in at every step, or shorten the sequence"
     if not flow.facts.training and _normalisations(flow):
         found.severity, found.help = "info", "use train mode, or load trained weights"
         found.notes.append(

@@ -87,6 +87,7 @@ class Value:
     random: bool = False  # random numbers went into it
     foreign: bool = False  # Python or NumPy data went into it
     opaque: bool = False  # made by code that cannot be traced
+    inner: Value | None = None  # of a custom function's result: what its forward returned
     frozen_at: Stack | None = None
     variables: tuple[str, ...] = ()
     # Only in a probed pass:

@@ -299,7 +299,8 @@ vanishing:
   summary: "the gradient fades on its way to the first layers"
   explanation: >-
     The first weight's RMS gradient is below 1e-5 of the largest weight's, and the drop builds
-    up over several layers. Biases, embeddings, exact zeros and one or two small gains do not count, since healthy models have all of these.
+    up over several layers, or over the steps of a recurrent one. Biases, embeddings, exact zeros
+    and one or two small gains do not count, since healthy models have all of these.
   help: >-
     add skip connections or normalisation, or match the initialisation to the activation
   command: gradcli check example.py --input 4x8 --fail-on warning
@@ -364,7 +365,7 @@ stale-gradient:
     `backward()` adds to `.grad`. Unless it is cleared after an update, each step applies the
     sum of all gradients so far. Accumulating several passes before one update is fine.
   help: >-
-    call `zero_grad()` after each update, and inside the closure if there is one
+    call the optimizer's `zero_grad()` after each update, and inside the closure if there is one
   command: gradcli run example.py
   example: |2
       model = nn.Linear(8, 1)
@@ -381,7 +382,7 @@ cleared-before-step:
     The gradients of a backward pass are cleared before any update has used them. The finding
     points at the `zero_grad`.
   help: >-
-    call `step()` between each `backward()` and the `zero_grad()` that clears it
+    move this `zero_grad()` to just after the `step()`
   command: gradcli run example.py
   example: |2
       model = nn.Linear(8, 1)
