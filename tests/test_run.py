@@ -195,3 +195,49 @@ def test_one_training_thread_is_followed_and_two_are_left_alone(gradcli, write, 
     result = gradcli("run train.py")
     assert (result.status, result.out.count("done")) == (status, count)
     assert ("several threads" in result.err) == (count > 1)
+
+
+def test_an_optimizer_that_wraps_another_makes_one_step(gradcli, write):
+    write(
+        "train.py",
+        """
+        class Wrapper(torch.optim.Optimizer):
+            def __init__(self, parameters):
+                super().__init__(parameters, {})
+                self.base = torch.optim.SGD(self.param_groups, lr=0.1)
+        model = nn.Linear(4, 1)
+        optimizer = Wrapper(model.parameters())
+        for _ in range(3):
+            loss = model(torch.ones(4)).square()
+            loss.backward()
+            optimizer.base.step()
+            optimizer.zero_grad()
+            print(loss.item())
+        """,
+    )
+    losses = list(map(float, gradcli("run --out r.json train.py").out.split()))
+    assert [step["loss"] for step in saved()["steps"]] == losses
+
+
+def test_a_printed_finding_that_clears_itself_is_withdrawn(gradcli, loop):
+    loop(steps=20, loss="(out if step > 14 else model[2](torch.ones(8))).square().mean()")
+    result = gradcli("run train.py")
+    assert result.status == 0
+    assert result.err.index("error[") < result.err.index("withdrawn: 1 finding above")
+
+
+@pytest.mark.parametrize(("action", "lines"), [("default", [7, 8]), ("ignore", [])])
+def test_a_warning_from_an_op_keeps_its_line_and_its_filter(gradcli, write, action, lines):
+    write(
+        "train.py",
+        f"""
+        import warnings
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("default"), warnings.filterwarnings("{action}", module="__main__")
+            for _ in range(2):
+                nn.functional.mse_loss(torch.ones(2, 1), torch.ones(2))
+                nn.functional.mse_loss(torch.ones(2, 1), torch.ones(2))
+        print([each.lineno for each in seen])
+        """,
+    )
+    assert gradcli("run train.py").out == f"{lines}\n"

@@ -54,12 +54,20 @@ class Census:
     def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
         record = self.optimizers.get(optimizer)
         if record is None:
-            record = self.optimizers[optimizer] = OptimizerRecord(
-                sites.here(), self.recorder.tracer.time
-            )
-            self.records.append(record)
-            self.seen_changes = -1
+            record = self._record_of_wrapper(optimizer)
+            if record is None:
+                record = OptimizerRecord(sites.here(), self.recorder.tracer.time)
+                self.records.append(record)
+            self.optimizers[optimizer], self.seen_changes = record, -1
         return record
+
+    def _record_of_wrapper(self, optimizer: Optimizer) -> OptimizerRecord | None:
+        """Optimizers that share a group, as SAM does with its base, count as one."""
+        groups = set(map(id, optimizer.param_groups))
+        for other, record in self.optimizers.items():
+            if groups.intersection(map(id, other.param_groups)):
+                return record
+        return None
 
     @property
     def outdated(self) -> bool:

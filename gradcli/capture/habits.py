@@ -11,7 +11,7 @@ from gradcli.capture.census import Census
 from gradcli.capture.lifecycle import Lifecycle
 from gradcli.capture.variables import variable_names
 from gradcli.facts.loop import Bypass, GradRead
-from gradcli.facts.passes import Pass, Stack, Value, in_forward
+from gradcli.facts.passes import Pass, Stack, Value
 
 MOST = 20
 
@@ -62,8 +62,6 @@ class Habits:
             )
 
     def _op_ran(self, value: Value, tensor: Tensor) -> None:
-        if not in_forward(value.stack) and value.module:
-            return
         for frame in sites.frames():
             caller = frame.f_back
             if frame.f_code.co_name == "forward" and caller:

@@ -172,7 +172,7 @@ class Recorder:
         message = (
             str(error) if isinstance(error, RuntimeError) else f"{type(error).__name__}: {error}"
         )
-        return Failure(message, sites.here(), node)
+        return Failure(message, sites.loop_call(), node)
 
     def facts(
         self, roots: Sequence[Tensor], loss: float | None, parameters: list[Parameter]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache
+from itertools import dropwhile
 from types import FrameType
 from typing import Literal
 
@@ -20,6 +22,7 @@ TORCH = os.path.dirname(torch.__file__) + os.sep
 GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HIDDEN = (TORCH, GRADCLI, os.path.dirname(numpy.__file__) + os.sep, "<frozen", "<eval_with_key")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_RELAY = re.compile("backward|step|zero_grad")
 
 
 @cache
@@ -51,6 +54,13 @@ def here(frame: FrameType | None = None) -> Stack:
             found.append(Frame(code.co_filename, frame.f_lineno, code.co_name, kind == "library"))
         frame = frame.f_back
     return tuple(found)
+
+
+def loop_call() -> Stack:
+    """Where a loop calls `backward`, `step` or `zero_grad`, past a library that only relays it."""
+    stack = here()
+    rest = tuple(dropwhile(lambda f: f.library and _RELAY.search(f.function), stack))
+    return rest if rest and not rest[0].library else stack
 
 
 def torch_frames() -> Iterator[FrameType]:

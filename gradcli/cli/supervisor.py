@@ -18,7 +18,7 @@ from gradcli.cli.output import Destination, exit_status, view_for, write
 from gradcli.cli.process import show_error
 from gradcli.drive import script as scripts
 from gradcli.drive.meeting import join_meeting
-from gradcli.errors import GradcliError
+from gradcli.errors import GradcliError, count
 from gradcli.render.table import add_finding
 from gradcli.render.terminal import Page
 from gradcli.render.view import View
@@ -151,6 +151,10 @@ class Supervisor:
             except GradcliError as error:
                 unmatched, report.complete = error, False
                 report.skipped.append(error.message)
+        withdrawn = self.printed - set(map(identity, report.findings))
+        if withdrawn and self.destination.format == "table":
+            earlier = count(len(withdrawn), "finding")
+            write(self.stream, f"\nwithdrawn: {earlier} above, given the rest of the run\n")
         if meeting := self.meeting:
             report.source["printed"] = [str(each) for each in self.printed]
             meeting.hand_in(report, final=True)

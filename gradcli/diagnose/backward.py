@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection
 from itertools import islice
 
 from gradcli.diagnose.flow import Flow, reach
-from gradcli.diagnose.source import found_at, op_text, site, value_text
+from gradcli.diagnose.source import enclosing, found_at, op_text, site, value_text
+from gradcli.diagnose.statements import spread, statements_in
 from gradcli.facts.passes import Failure, Stack, Value, Write
 from gradcli.report.model import Finding
 
@@ -45,6 +46,8 @@ def _in_place(flow: Flow, failure: Failure, saver: Value | None) -> Finding:
         found.help = (
             "run `backward()` before the update, or recompute or `.detach()` the older value"
         )
+    elif write.op.startswith("embedding"):
+        found.help = "`max_norm` rescales the weight in place; use a `.clone()` of it elsewhere"
     return found
 
 
@@ -96,9 +99,14 @@ def _carried(
 
 
 def _holder(flow: Flow, carried: Value, failure: Failure) -> Stack:
-    """The line that keeps the tensor: in a module's attribute, or else in the training loop."""
+    """The line that keeps the tensor instead of returning it; at most, the training loop's."""
     if any(site(stray.value.stack) == site(carried.stack) for stray in flow.facts.strays):
         return carried.stack
     loop = {(frame.file, frame.function) for frame in failure.stack if not frame.library}
     depth = next((i for i, f in enumerate(carried.stack) if (f.file, f.function) in loop), 0)
+    for inner, frame in enumerate(carried.stack[:depth]):
+        reached, _ = spread(list(statements_in(enclosing(frame)[-1].body)), set(), frame.line)
+        kept = any(s.binds for s in reached) and not any(s.returns for s in reached)
+        if kept and not frame.library:
+            return carried.stack[inner:]
     return carried.stack[depth:]

@@ -123,7 +123,10 @@ class Ledger:
             ):
                 result.append(found)
 
-        wrong_model = any(f.code == "not-in-optimizer" and f.severity == "error" for f in result)
+        # Until the end, an idle model may yet turn out to be the wrong one.
+        wrong_model = not final or any(
+            f.code == "not-in-optimizer" and f.severity == "error" for f in result
+        )
         missing = {
             name: suspect
             for name, suspect in self._missing.items()

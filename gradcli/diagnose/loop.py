@@ -74,8 +74,10 @@ def _not_in_optimizer(loop: Loop) -> Iterator[Finding]:
         message = say(
             subjects, "gets gradients and is never updated", "get gradients and are never updated"
         )
+        late = stack != group[0].assigned and stack == group[0].assigned[-len(stack) :]
+        also = {"assigned here": group[0].assigned if late else ()}
         found = found_at(
-            stack, code, message, subjects=subjects, notes=[note], step=_first_step(group)
+            stack, code, message, also, subjects=subjects, notes=[note], step=_first_step(group)
         )
         if code == "unregistered":
             found.help = "create it in `__init__`; `nn.LazyLinear` and its kin find their own size"

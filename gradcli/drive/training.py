@@ -188,7 +188,7 @@ class Training:
         ]
         self.lifecycle.backward_gave(
             results,
-            Event(step.number, sites.here()),
+            Event(step.number, sites.loop_call()),
             judged=audit.traced and not self._spoilt,
             held=call.returned is None and not self.auditor.early,
         )
@@ -236,7 +236,7 @@ class Training:
                 self.census.record_of(owner)
             step = self.steps.open
             step.ended |= self.lifecycle.notice_updates()
-            step.ended |= self.lifecycle.sweep(step.number, sites.here())
+            step.ended |= self.lifecycle.sweep(step.number, sites.loop_call())
 
     def update_begins(self, optimizer: Optimizer) -> None:
         step = self.steps.open
@@ -264,7 +264,7 @@ class Training:
         step.unapplied = 0
         if not step.latest and not self.recorder.on:
             return
-        record.stepped = sites.here()
+        record.stepped = sites.loop_call()
         tensors = list(held_by(optimizer))
         self.lifecycle.optimizer_done(tensors)
         for tensor in tensors:
