@@ -145,7 +145,7 @@ def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
     if cut.op == "CheckpointFunction.apply":
         note = "no input of this reentrant checkpoint requires a gradient, so backward skips it"
     elif cut.op.endswith(".apply") and cut.cut == "no-grad":
-        note = f"{op} runs with gradients off, and was not given {it} as an argument"
+        note = f"{op} runs with gradients off, and was not given {it} as a tensor argument"
     elif cut.cut == "non-differentiable" and cut.op in WITH_INDICES:
         note = f"only the indices from {op} are used, and they have no derivative"
     elif cut.cut == "non-differentiable" and cut.op in CASTS:
