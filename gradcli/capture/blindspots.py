@@ -93,8 +93,7 @@ def _reissuing(show: Callable[[warnings.WarningMessage], None]) -> Callable[...,
     """Python puts an op's warning on the op's caller, which is the tracer. Move it on."""
 
     def reissue(warning: warnings.WarningMessage) -> None:
-        outside = (f for f in sites.frames() if sites.owner(f.f_code.co_filename) != "hidden")
-        frame = next(outside, None) if warning.filename == tracing.__file__ else None
+        frame = sites.caller() if warning.filename == tracing.__file__ else None
         if frame is None:
             return show(warning)
         getattr(tracing, "__warningregistry__", {}).clear()  # another line may give it too

@@ -45,6 +45,11 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def caller() -> FrameType | None:
+    """The innermost frame outside torch and gradcli."""
+    return next((f for f in frames() if owner(f.f_code.co_filename) != "hidden"), None)
+
+
 def here(frame: FrameType | None = None) -> Stack:
     # This runs once per op, which is why it does not go through `frames`.
     found = []

@@ -346,9 +346,7 @@ def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:
 
 def _takes_python_data(items: Sequence[Any]) -> bool:
     """The caller passed numbers that are not literals of its own code."""
-    caller = next(
-        (f for f in sites.frames() if sites.owner(f.f_code.co_filename) != "hidden"), None
-    )
+    caller = sites.caller()
     if caller is None or not sites.called_directly():
         return False
     literals = caller.f_code.co_consts

@@ -51,7 +51,7 @@ class Supervisor:
         self.destination = replace(
             destination, out=[path.absolute() for path in destination.out or ()]
         )
-        self.stream, self.folder, self.pid = sys.stderr, os.getcwd(), os.getpid()
+        self.stream, self.pid = sys.stderr, os.getpid()
         self.meeting = join_meeting()
         self.training: Training | None = None
         self.printed: set[Hashable] = set()

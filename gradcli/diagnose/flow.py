@@ -90,14 +90,15 @@ class Flow:
                 result[source].append(value)
         return result
 
+    def toward_loss(self, value: Value) -> list[Value]:
+        """The consumers of a value that the loss was computed from."""
+        return [user for user in self.consumers[value] if user in self.cut_for]
+
     def first_cuts(self, starts: Iterable[Value]) -> list[Value]:
         """Every cut that stands between these values and the loss, nearest first."""
 
         def onward(value: Value) -> list[Value]:
-            stop = value.cut and not value.parameter
-            return (
-                [] if stop else [other for other in self.consumers[value] if other in self.cut_for]
-            )
+            return [] if value.cut and not value.parameter else self.toward_loss(value)
 
         return [value for value in reach(starts, onward) if value.cut and not value.parameter]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from gradcli.diagnose.cut_causes import cut_help, cut_note
 from gradcli.diagnose.flow import Flow, reach
 from gradcli.diagnose.source import enclosing, found_at, location, op_text, site
 from gradcli.facts.passes import Parameter, Stack, Value
@@ -15,32 +16,6 @@ from gradcli.report.names import common_module, parent, say
 
 CUTS = ("detached", "no-grad", "non-differentiable")
 CODES = (*CUTS, "unused", "dead-end", "no-gradient")
-
-WITH_INDICES = ("max", "min", "topk", "sort", "median", "kthvalue", "mode")
-CASTS = ("to", "type", "type_as", "__setitem__")
-HELP = {
-    "_values": "use `.values()`, which keeps the history",
-    "state_dict": "use `dict(module.named_parameters())`; a state dict holds detached tensors",
-    "__float__": "keep it a tensor, with torch ops in place of `math` and `float()`",
-    "detach": "remove `.detach()`, or freeze {it} if it should not train",
-    "data": "use the tensor itself in place of `.data`",
-    "data=": "pass the tensor to the op, as in `F.linear(x, weight)`; `.data` takes no history",
-    "Parameter": "use the computed tensor as it is; wrapping it starts a new history",
-    "Variable": "use the tensor as it is; `Variable` starts a new history",
-    "autograd.grad": "pass `create_graph=True`, so that the derivative can be differentiated",
-    "__deepcopy__": "use the original; a copy starts a new history",
-    "sample": "use `.rsample()`, or put `log_prob()` of the sample in the loss",
-    "CheckpointFunction.apply": "pass `use_reentrant=False` to the checkpoint",
-    **dict.fromkeys(
-        ("tensor", "as_tensor", "new_tensor", "asarray"),
-        "use the tensor as it is, or join several with `torch.stack` or `torch.cat`",
-    ),
-    **dict.fromkeys(
-        (*CASTS, "long", "int"),
-        "keep it floating; to round it, use a straight-through `x + (x.round() - x).detach()`",
-    ),
-    **dict.fromkeys(("item", "tolist"), "keep it a tensor; a Python number has no history"),
-}
 
 
 def check(flow: Flow) -> Iterator[Finding]:
@@ -105,9 +80,7 @@ def _cause(flow: Flow, parameter: Parameter, alive: set[str]) -> tuple[str, Valu
 
 def _closed_over_by(flow: Flow, value: Value) -> Value | None:
     """The custom function that is a value's only way to the loss, and does not take it in."""
-    onward = reach(
-        [value], lambda v: () if v.opaque else [u for u in flow.consumers[v] if u in flow.cut_for]
-    )
+    onward = reach([value], lambda v: () if v.opaque else flow.toward_loss(v))
     calls = [v for v in onward if v.opaque]
     arguments = (source for call in calls for source in call.sources if source is not call.inner)
     given = any(v in onward and not v.opaque for v in (*arguments, *flow.facts.roots))
@@ -141,24 +114,10 @@ def _it(flow: Flow, parameters: list[Parameter]) -> str:
 
 
 def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
-    it, place, op = _it(flow, parameters), _place(cut), op_text(cut.called or cut.op)
-    if cut.op == "CheckpointFunction.apply":
-        note = "no input of this reentrant checkpoint requires a gradient, so backward skips it"
-    elif cut.op.endswith(".apply") and cut.cut == "no-grad":
-        note = f"{op} runs with gradients off, and was not given {it} as a tensor argument"
-    elif cut.cut == "non-differentiable" and cut.op in WITH_INDICES:
-        note = f"only the indices from {op} are used, and they have no derivative"
-    elif cut.cut == "non-differentiable" and cut.op in CASTS:
-        note = f"{op} turns it into integers, which have no derivative"
-    else:
-        note = {
-            "detached": f"{op} passes the numbers on to the loss without their history",
-            "non-differentiable": f"the result of {op} has no derivative",
-            "no-grad": f"gradients are off where the forward pass uses {it}",
-        }[cut.cut or ""]
+    it, place = _it(flow, parameters), _place(cut)
     assert cut.cut
     also = {"computed with gradients off": cut.stack}
-    found = found_at(place, cut.cut, _headline(parameters), also, notes=[note])
+    found = found_at(place, cut.cut, _headline(parameters), also, notes=[cut_note(cut, it)])
     cuts = flow.first_cuts(parameter.value for parameter in parameters if parameter.value)
     others = {str(location(_place(c))): None for c in cuts if site(_place(c)) != site(place)}
     if others:
@@ -167,19 +126,7 @@ def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
         )
     elif cuts and cut.cut != "no-grad":
         found.notes.append(f"every path from {it} to the loss passes through this line")
-    if cut.cut == "no-grad" and cut.opaque:
-        found.help = "pass each such tensor to `apply`, and return its gradient from `backward`"
-    elif not cut.block and (cut.op not in CASTS or cut.cut == "non-differentiable"):
-        found.help = HELP.get(cut.called or cut.op, found.help).format(it=it)
-    if (
-        cut.op == "detach"
-        and cut.sources[0].op == "sub"
-        and any(u.op == "add" for u in flow.consumers[cut])
-    ):
-        found.help = "a straight-through estimator is `x + (f(x) - x).detach()`"
-    leaves = {user.op for user in reach([cut], lambda v: flow.consumers[v][:2] * (not v.live))}
-    if cut.cut == "detached" and leaves & {"numpy", "__array__"}:
-        found.help = "stay with torch ops, or wrap any NumPy maths in an `autograd.Function`"
+    found.help = cut_help(flow, cut, it) or found.help
     return found
 
 
@@ -231,7 +178,7 @@ def _refrozen(flow: Flow, parameters: list[Parameter], frozen_at: Stack) -> Find
 
 def _unknown(flow: Flow, parameters: list[Parameter], _: None) -> Finding:
     starts = [parameter.value for parameter in parameters if parameter.value]
-    onward = reach(starts, lambda v: [user for user in flow.consumers[v] if user in flow.cut_for])
+    onward = reach(starts, flow.toward_loss)
     unseen = next((v for v in onward if v.opaque or v.op == "autograd.grad"), None)
     notes = ["the trace does not show why"]
     if unseen is None:

@@ -14,6 +14,7 @@ from gradcli.facts.passes import Node, Parameter, Value
 from gradcli.report.model import Finding
 
 LINEAR = ("linear", "conv", "add", "sub", "rsub", "matmul", "expand", "repeat", "multi_head")
+JOINING = ("cat", "stack", "__setitem__", "add", "add_", "sub", "sub_")
 GATHERING = ("Cat", "Stack", "CopySlices", "IndexPut", "Scatter", "PadNd")
 """Backward nodes that only hand each operand its share of the gradient."""
 
@@ -81,15 +82,7 @@ class _Search:
             operands = [
                 operand for operand in operands if len(operand.shape) != 1 or not operand.leaf
             ]
-        elif value.op in (
-            "cat",
-            "stack",
-            "__setitem__",
-            "add",
-            "add_",
-            "sub",
-            "sub_",
-        ) or value.op.endswith(("_loss", "cross_entropy")):
+        elif value.op in JOINING or value.op.endswith(("_loss", "cross_entropy")):
             return []
         elif value.op in ("__getitem__", "embedding", "gather", "index_select"):
             operands = [operand for operand in operands if not operand.live and not operand.leaf]

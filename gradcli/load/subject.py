@@ -66,10 +66,10 @@ def _checked(factory: Callable[..., Any], name: str, arguments: dict[str, Any]) 
 
 def _typed(value: Any, parameter: inspect.Parameter | None) -> Any:
     """Text such as `off` or `"16"`, where the parameter's default or annotation wants otherwise."""
-    for kind in (bool, int, float) if isinstance(value, str) and parameter else ():
-        if parameter and (
-            type(parameter.default) is kind or parameter.annotation in (kind, kind.__name__)
-        ):
+    if parameter is None or not isinstance(value, str):
+        return value
+    for kind in (bool, int, float):
+        if type(parameter.default) is kind or parameter.annotation in (kind, kind.__name__):
             with suppress(KeyError, ValueError):
                 return TRUTHS[value.lower()] if kind is bool else kind(value)
     return value
