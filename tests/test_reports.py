@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from gradcli.report.codec import load_report, report_data
 
@@ -137,3 +137,32 @@ def test_foreign_or_cut_tensors_are_refused(gradcli, save):
     Path("a.safetensors").write_bytes(whole)
     assert "belongs to another report" in gradcli("diff a.json b.json").err
     assert "no step 4" in gradcli("diff a.json@4 a.json").err
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: save_file({"weight": torch.ones(2)}, path),
+        lambda path: save_file({"weight": torch.ones(2)}, path, {"format": "pt"}),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
+        lambda path: path.symlink_to("net.py"),
+    ],
+)
+def test_a_file_that_gradcli_did_not_write_is_never_replaced(gradcli, net, make):
+    make(path := Path("best.safetensors"))
+    before = path.read_bytes()
+    result = gradcli("inspect net.py --input 4x8 --out best.json --save-grads")
+    assert result.status == 2 and "would overwrite best.safetensors" in result.err
+    assert path.read_bytes() == before and not Path("best.json").exists()
+
+
+def test_a_checkpoint_that_the_model_saves_meanwhile_is_kept(gradcli, net):
+    net.write_text(net.read_text() + "open('best.safetensors', 'w').write('mine')")
+    assert gradcli("inspect net.py --input 4x8 --out best.json --save-grads").status == 2
+    assert Path("best.safetensors").read_text() == "mine"
+
+
+def test_its_own_gradient_file_is_replaced(gradcli, save):
+    save("a", "--save-grads"), save("a", "--save-grads --seed 1")
+    assert "same gradients" in gradcli("diff a.json a.json").out

@@ -26,7 +26,7 @@ from gradcli.cli.process import preload, show_error, skip_teardown, working
 from gradcli.errors import GradcliError
 from gradcli.report.combine import combine
 from gradcli.report.disk import require_writable
-from gradcli.report.dump import DumpWriter, dump_path
+from gradcli.report.dump import DumpWriter, dump_path, require_replaceable
 from gradcli.report.model import Report
 
 if TYPE_CHECKING:
@@ -134,10 +134,7 @@ def _saving(spec: Spec, destination: Destination, save_grads: bool) -> Report:
         raise GradcliError("--save-grads needs a report to stand beside", "add --out report.json")
     for path in paths:
         require_writable(path)
-        if spec.weights and path.resolve() == Path(spec.weights).resolve():
-            raise GradcliError(
-                f"--save-grads would overwrite the weights in {path}", "name the report otherwise"
-            )
+        require_replaceable(path)
     dump = DumpWriter(paths[0].parent)
     report = run_spec(spec, dump)
     report.source["gradients"] = dump.digest

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,25 @@ DTYPES = {"F32": "<f4", "F64": "<f8"}
 
 def dump_path(report: Path) -> Path:
     return report.with_suffix(".safetensors")
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The header of a safetensors file, and where its data starts."""
+    with path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), MAX_HEADER)
+        return json.loads(file.read(size)), 8 + size
+
+
+def require_replaceable(path: Path) -> None:
+    """The user names only the report, so what lies at `path` may well be their checkpoint."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if path.is_file() and _read_header(path)[0]["__metadata__"]["format"] == FORMAT:
+            return
+    if os.path.lexists(path):
+        raise GradcliError(
+            f"--save-grads would overwrite {path}, which gradcli did not write",
+            "give the report another name with --out",
+        )
 
 
 def _key(name: str, step: int) -> str:
@@ -66,6 +87,7 @@ class DumpWriter:
         header = json.dumps({"__metadata__": metadata, **self._header}).encode()
         header += b" " * (-len(header) % 8)
         self._spool.seek(0)
+        require_replaceable(path)  # again, since the model's own code has run meanwhile
         with replacing(path) as file:
             file.write(len(header).to_bytes(8, "little") + header)
             shutil.copyfileobj(self._spool, file)
@@ -76,11 +98,8 @@ class Dump:
         self.path = path
         help = "write both again with --save-grads, or remove this file to compare statistics"
         try:
-            with path.open("rb") as file:
-                size = min(int.from_bytes(file.read(8), "little"), MAX_HEADER)
-                self._header = json.loads(file.read(size))
+            self._header, self._start = _read_header(path)
             metadata = self._header.pop("__metadata__", {})
-            self._start = 8 + size
             end = max((entry["data_offsets"][1] for entry in self._header.values()), default=0)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise GradcliError(f"{path} is truncated, or is not a safetensors file", help) from None
