@@ -11,9 +11,12 @@ from hypothesis import settings
 from gradcli.cli.process import main
 
 os.environ["HF_HUB_OFFLINE"] = "1"
-pytest.register_assert_rewrite("casefile")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--store", action="store_true", help="write the cases' reports anew")
 
 
 @dataclass

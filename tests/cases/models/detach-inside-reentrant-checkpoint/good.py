@@ -1,0 +1,19 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.b = nn.Linear(8, 8)
+
+    def forward(self, x):
+        def block(h):
+            side = self.b(h)
+            return h + side
+
+        return self.head(checkpoint(block, self.a(x), use_reentrant=True))

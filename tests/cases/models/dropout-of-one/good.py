@@ -1,0 +1,15 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.drop = nn.Dropout(0.1)
+
+    def forward(self, x):
+        h = self.drop(self.a(x))
+        return self.head(h)

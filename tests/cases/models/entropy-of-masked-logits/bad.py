@@ -1,0 +1,18 @@
+"""gradcli check bad.py:Model --input 4x8"""
+
+import math
+
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        logs = self.a(x).masked_fill(torch.arange(8) > 5, -math.inf).log_softmax(-1)
+        entropy = (logs.exp() * logs).sum()  # finds: non-finite a.weight
+        return self.head(x).sum() + entropy

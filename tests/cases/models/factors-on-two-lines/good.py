@@ -1,0 +1,17 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.down, self.up = nn.Linear(8, 2, bias=False), nn.Linear(2, 8, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        low = self.down(x)
+        delta = self.up(low)
+        return self.head(self.a(x) + delta)

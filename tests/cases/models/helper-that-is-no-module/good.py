@@ -1,0 +1,20 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+from torch import nn
+
+
+class Helper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.helper = Helper()
+
+    def forward(self, x):
+        return self.head(self.helper.fc(self.a(x)))

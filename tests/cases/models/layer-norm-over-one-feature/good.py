@@ -1,0 +1,15 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.score, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+
+    def forward(self, x):
+        h = self.norm(self.score(x))
+        return self.head(self.a(x) + h)

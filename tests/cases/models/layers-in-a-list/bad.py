@@ -1,0 +1,18 @@
+"""gradcli check bad.py:Model --input 4x8"""
+
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.layers = []  # finds: unregistered layers.0.weight layers.1.bias
+        for _ in range(2):
+            self.layers.append(nn.Linear(8, 8))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(self.a(x))

@@ -1,0 +1,16 @@
+"""gradcli check bad.py:Model --input 4x8"""
+
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        weights = self.a(x).softmax(-1)
+        weights.masked_fill_(x > 1, 0)  # finds: in-place
+        weights = weights * 2
+        return self.head(weights)

@@ -1,0 +1,15 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+import torch.nn.functional as F
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        h = F.dropout(self.a(x).exp(), 0.5)
+        return self.head(h)

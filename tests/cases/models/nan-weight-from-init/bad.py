@@ -1,0 +1,15 @@
+"""gradcli check bad.py:Model --input 4x8"""
+
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.w = nn.Parameter(torch.randn(8).log())  # finds: non-finite a.weight
+
+    def forward(self, x):
+        return self.head(self.a(x) * self.w)

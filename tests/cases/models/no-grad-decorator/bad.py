@@ -1,0 +1,19 @@
+"""gradcli check bad.py:Model --input 4x8"""
+
+import torch
+from torch import nn
+
+
+@torch.no_grad()  # finds: no-grad a.weight
+def encode(layer, x):
+    return layer(x)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.head(encode(self.a, x))

@@ -1,0 +1,17 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+from torch import nn
+
+
+def encode(layer, x):
+    return layer(x)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.head(encode(self.a, x))

@@ -1,0 +1,15 @@
+"""gradcli check bad.py:Model --input 4x8"""
+
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.register_buffer("gain", nn.Parameter(torch.ones(8)))  # finds: unregistered gain
+
+    def forward(self, x):
+        return self.head(self.a(x) * self.gain)

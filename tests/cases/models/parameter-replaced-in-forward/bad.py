@@ -1,0 +1,16 @@
+"""gradcli check bad.py:Model --input 4x8"""
+
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.w = nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        self.w = nn.Parameter(self.w / self.w.norm())  # finds: detached w
+        return self.head(self.a(x) * self.w)

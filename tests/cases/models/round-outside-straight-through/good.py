@@ -1,0 +1,20 @@
+"""gradcli check good.py:Model --verify --input 4x10"""
+
+import torch
+import torch.nn as nn
+
+
+def quantize(code, levels=15):
+    scaled = torch.sigmoid(code) * levels
+    snapped = scaled + (scaled.round() - scaled).detach()
+    return snapped / levels
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.analysis = nn.Sequential(nn.Linear(10, 8), nn.GELU(), nn.Linear(8, 4))
+        self.synthesis = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 10))
+
+    def forward(self, x):
+        return self.synthesis(quantize(self.analysis(x)))

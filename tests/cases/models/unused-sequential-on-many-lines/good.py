@@ -1,0 +1,18 @@
+"""gradcli check good.py:Model --input 4x8"""
+
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+        self.head = nn.Linear(8, 2)
+        self.extra = nn.Sequential(
+            nn.Linear(8, 8),
+            nn.Linear(8, 8),
+        )
+
+    def forward(self, x):
+        x = self.extra(x)
+        return self.head(self.a(x))

@@ -1,0 +1,34 @@
+"""gradcli run good.py"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(16, 32, bias=False)
+        self.norm = nn.RMSNorm(32)
+        self.head = nn.Linear(32, 4, bias=False)
+
+    def forward(self, x):
+        return self.head(self.norm(F.silu(self.body(x))))
+
+
+dtype = torch.float32
+x = torch.randn(32, 16)
+y = x[:, :4].argmax(dim=1)
+
+model = Net().to(dtype)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+for step in range(10):
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(x.to(dtype)).float(), y)
+    loss.backward()
+    optimizer.step()
+
+print(f"final loss {loss.item():.4f}")

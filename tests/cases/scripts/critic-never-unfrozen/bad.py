@@ -1,0 +1,30 @@
+"""gradcli run bad.py"""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+x = torch.randn(16, 4)
+maker, critic = nn.Linear(4, 4), Net()
+make = torch.optim.Adam(maker.parameters())
+judge = torch.optim.Adam(critic.parameters())
+for _ in range(3):
+    judge.zero_grad()
+    critic(maker(x).detach()).mean().backward()
+    judge.step()
+    critic.requires_grad_(False)  # finds: frozen critic.body.weight @1
+    make.zero_grad()
+    (-critic(maker(x)).mean()).backward()
+    make.step()

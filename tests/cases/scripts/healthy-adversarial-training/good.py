@@ -1,0 +1,31 @@
+"""gradcli run good.py"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+x = torch.randn(16, 4)
+y = x[:, :1] - x[:, 1:2]
+model = Net()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(14):
+    noisy = x.clone().requires_grad_()
+    F.mse_loss(model(noisy), y).backward()
+    noisy = (noisy + 0.1 * noisy.grad.sign()).detach().requires_grad_()
+    (again,) = torch.autograd.grad(F.mse_loss(model(noisy), y), noisy)
+    optimizer.zero_grad()
+    F.mse_loss(model(noisy.detach() + 0.1 * again.sign()), y).backward()
+    optimizer.step()

@@ -1,0 +1,33 @@
+"""gradcli run good.py"""
+
+import weakref
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+x = torch.randn(16, 4)
+y = x[:, :1] - x[:, 1:2]
+
+
+def mse(model):
+    return F.mse_loss(model(x), y)
+
+
+model, gone = Net(), set()
+model.owner = weakref.proxy(gone)
+del gone
+mse(model).backward()

@@ -1,0 +1,38 @@
+"""gradcli run good.py"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+x = torch.randn(16, 4)
+y = x[:, :1] - x[:, 1:2]
+
+
+def mse(model):
+    return F.mse_loss(model(x), y)
+
+
+model = Net()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(14):
+    mse(model).backward()
+    nudges = [0.05 * p.grad for p in model.parameters()]
+    torch._foreach_add_([p.data for p in model.parameters()], nudges)
+    optimizer.zero_grad()
+    mse(model).backward()
+    torch._foreach_sub_([p.data for p in model.parameters()], nudges)
+    optimizer.step()
+    optimizer.zero_grad()

@@ -1,0 +1,34 @@
+"""gradcli run good.py"""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+x = torch.randn(16, 4)
+y = x[:, :1] - x[:, 1:2]
+model = Net()
+model.norm = nn.LayerNorm(4)
+average = copy.deepcopy(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(12):
+    optimizer.zero_grad()
+    F.mse_loss(model(model.norm(x)), y).backward()
+    optimizer.step()
+    with torch.no_grad():
+        for slow, fast in zip(average.parameters(), model.parameters()):
+            slow.lerp_(fast, 0.1)

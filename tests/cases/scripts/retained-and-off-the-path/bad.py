@@ -1,0 +1,25 @@
+"""gradcli run bad.py"""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 8)
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+
+
+x = torch.randn(16, 4)
+model = Net()
+hidden = model.body(x)
+flat = hidden.flatten() * 1  # finds: non-leaf flat
+flat.retain_grad()
+model.head(hidden).sum().backward()
+print(flat.grad is None)
