@@ -13,11 +13,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from gradcli.capture import private
-from gradcli.capture.boundary import outermost
-from gradcli.capture.compiled import eagerly
-from gradcli.capture.recorder import Recorder
-from gradcli.capture.state import left_as_found, seed_everything
 from gradcli.drive.inspection import Inspection, collector_paused, recorder_for
 from gradcli.drive.schedule import Schedule
 from gradcli.drive.summary import training_report
@@ -29,9 +24,14 @@ from gradcli.load.losses import Loss, load_loss
 from gradcli.load.python import Function
 from gradcli.render import FORMATS, SUFFIXES, render, words
 from gradcli.render.view import View
+from gradcli.replay.eager import eagerly
+from gradcli.replay.state import left_as_found, seed_everything
 from gradcli.report import model as records
 from gradcli.report.disk import write_text
+from gradcli.runtime import private
+from gradcli.runtime.boundary import outermost
 from gradcli.spec.parse import parse_keywords
+from gradcli.trace.recorder import Recorder
 
 Allow = Sequence[str | Mapping[str, Any]]
 

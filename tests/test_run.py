@@ -152,7 +152,7 @@ def test_several_models_are_named_by_variable_and_share_a_step(gradcli, write, s
 
 
 def test_a_fault_in_an_observer_spares_the_training_and_fails_the_gate(gradcli, loop, monkeypatch):
-    monkeypatch.setattr("gradcli.drive.audit.measure", lambda *args: 1 / 0)
+    monkeypatch.setattr("gradcli.loop.observer.measure", lambda *args: 1 / 0)
     loop()
     result = gradcli("run --out r.json train.py")
     assert result.status == 2 and len(result.out.split()) == 5

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradcli.capture.stats import all_finite, fingerprint, measure
 from gradcli.report.model import pooled
+from gradcli.runtime.stats import all_finite, fingerprint, measure
 
 
 def assert_agrees(stats, grad):

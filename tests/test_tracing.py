@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradcli
-from gradcli.capture.recorder import Recorder
+from gradcli.trace.recorder import Recorder
 
 STEPS = [
     "h = h.tanh()",

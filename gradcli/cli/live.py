@@ -72,7 +72,7 @@ def _in_child(command: Callable[[], int]) -> tuple[list[str], list[str]]:
 
 
 def _be_child(command: Callable[[], int], pipe: int) -> NoReturn:
-    from gradcli.capture.sites import owner
+    from gradcli.runtime.sites import owner
 
     files = set()
 

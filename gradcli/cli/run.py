@@ -38,8 +38,8 @@ def run(
 
     gradcli's own flags go before the script. The report goes to stderr.
     """
-    from gradcli.cli.supervisor import Supervisor
-    from gradcli.drive.script import Script
+    from gradcli.launch.script import Script
+    from gradcli.launch.supervisor import Supervisor
 
     if not words:
         raise GradcliError(

@@ -12,12 +12,12 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 
 from gradcli.diagnose import loop as loop_rules
-from gradcli.diagnose import nograph
-from gradcli.diagnose.missing import CODES as MISSING
-from gradcli.diagnose.missing import CUTS
-from gradcli.diagnose.overflow import Overflows
-from gradcli.facts.loop import Career, Loop
-from gradcli.facts.passes import Pass, Stack
+from gradcli.diagnose.loop.overflow import Overflows
+from gradcli.diagnose.passes import nograph
+from gradcli.diagnose.passes.missing import CODES as MISSING
+from gradcli.diagnose.passes.missing import CUTS
+from gradcli.facts.events import Career, Loop
+from gradcli.facts.trace import Stack, Trace
 from gradcli.report.findings import about, identity
 from gradcli.report.model import Finding
 from gradcli.report.names import say
@@ -56,7 +56,9 @@ class Ledger:
         self._scale: dict[str, _Suspect] = {}  # by code
         self._healthy: set[str] = set()  # parameters that have had a live gradient
 
-    def add(self, facts: Pass, findings: list[Finding], step: int, urgent: Collection[str]) -> None:
+    def add(
+        self, facts: Trace, findings: list[Finding], step: int, urgent: Collection[str]
+    ) -> None:
         """`urgent` names the parameters whose missing gradient is about to crash the script."""
         self._passes += 1
         for parameter in facts.with_status("ok"):
@@ -86,13 +88,13 @@ class Ledger:
                 self._settle(found, step)
 
     def no_graph(
-        self, facts: Pass, findings: list[Finding], step: int, switched_off: Stack | None
+        self, facts: Trace, findings: list[Finding], step: int, switched_off: Stack | None
     ) -> None:
         for found in nograph.causes(facts, findings, self._healthy, switched_off):
             self._settle(found, step)
         self._missing.clear()
 
-    def _add_zeros(self, facts: Pass, found: Finding, step: int) -> None:
+    def _add_zeros(self, facts: Trace, found: Finding, step: int) -> None:
         fitted = facts.loss is not None and abs(facts.loss) < 1e-6  # it has nothing left to give
         for name in found.subjects:
             # Only a traced pass tells a fault from a zero that passes by itself.

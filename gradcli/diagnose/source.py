@@ -8,7 +8,7 @@ import os
 from functools import lru_cache
 from typing import Any
 
-from gradcli.facts.passes import Frame, Stack, Value
+from gradcli.facts.trace import Frame, Stack, Value
 from gradcli.report.catalogue import finding
 from gradcli.report.model import Finding, Location
 

@@ -12,27 +12,27 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from gradcli.capture import inventory, nest, private
-from gradcli.capture.boundary import outermost
-from gradcli.capture.compiled import eagerly
-from gradcli.capture.recorder import Recorder
-from gradcli.capture.state import ModelState, left_as_found
-from gradcli.capture.stats import as_array
-from gradcli.diagnose import diagnose, needs_probes
 from gradcli.diagnose.history import over_steps
-from gradcli.diagnose.watched import tensor_rows
+from gradcli.diagnose.passes import diagnose, needs_probes
+from gradcli.diagnose.passes.watched import tensor_rows
 from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
 from gradcli.errors import GradcliError
-from gradcli.facts.passes import Parameter, Pass
+from gradcli.facts.trace import Parameter, Trace
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job, blamed_on, load_job
 from gradcli.load.optimizers import load_optimizer
 from gradcli.load.usercode import forgetting_imports, users_errors
+from gradcli.replay.eager import eagerly
+from gradcli.replay.state import ModelState, left_as_found
 from gradcli.report.allow import apply_allowances
 from gradcli.report.dump import DumpWriter
 from gradcli.report.model import Finding, ParameterRow, Report, Step, total_norm
+from gradcli.runtime import inventory, nest, private
+from gradcli.runtime.boundary import outermost
+from gradcli.runtime.stats import as_array
 from gradcli.spec.model import Spec
+from gradcli.trace.recorder import Recorder
 
 Progress = Callable[[str], None]
 
@@ -126,7 +126,7 @@ class Inspection:
             backward_raised=facts.failure is not None,
         )
 
-    def _step(self, number: int, batch: Batch) -> tuple[Step, Pass]:
+    def _step(self, number: int, batch: Batch) -> tuple[Step, Trace]:
         before = ModelState(self.model)
         facts = self._observe(batch, before)
         rows = [parameter.row for parameter in facts.parameters[: len(self.passes.entries)]]
@@ -145,7 +145,7 @@ class Inspection:
             facts.lucky = frozenset(parameter.name for parameter in facts.parameters)
         return step, facts
 
-    def _observe(self, batch: Batch, before: ModelState) -> Pass:
+    def _observe(self, batch: Batch, before: ModelState) -> Trace:
         """Trace lightly, and look closer only if there is something to explain."""
         lazy = any(nn.parameter.is_lazy(entry.tensor) for entry in self.passes.entries)
         probed = lazy or self.spec.steps > 0  # a replay would differ, or disturb the training
@@ -159,7 +159,7 @@ class Inspection:
                     return again
         return facts
 
-    def _first_pass(self, batch: Batch, before: ModelState, probed: bool) -> Pass:
+    def _first_pass(self, batch: Batch, before: ModelState, probed: bool) -> Trace:
         # Libraries avoid reading values from fake tensors; some ops take only plain meta ones.
         self.passes.fake = self.on_meta
         try:
@@ -177,7 +177,7 @@ class Inspection:
         with left_as_found(self.model), suppress(GradcliError, RuntimeError):
             yield
 
-    def _retry(self, facts: Pass, batch: Batch, before: ModelState) -> frozenset[str]:
+    def _retry(self, facts: Trace, batch: Batch, before: ModelState) -> frozenset[str]:
         """Find the parameters that were skipped by chance, as under layer drop."""
         missing = {parameter.name for parameter in facts.with_status("none")} - self.retried
         self.retried |= missing
@@ -195,7 +195,7 @@ class Inspection:
                         break
         return frozenset(self.lucky)
 
-    def _chance_steers(self, facts: Pass, before: ModelState) -> bool:
+    def _chance_steers(self, facts: Trace, before: ModelState) -> bool:
         generators = (random.Random, numpy.random.Generator, numpy.random.RandomState)
         held = (
             value
@@ -259,7 +259,7 @@ class Inspection:
         }
         return source | provenance()
 
-    def _skipped(self, facts: Pass, batch: Batch) -> list[str]:
+    def _skipped(self, facts: Trace, batch: Batch) -> list[str]:
         notes = [*self.job.notes, *self.recorder.skipped]
         notes += [
             f"an observer failed, so causes may be missing: {f}"
@@ -298,7 +298,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _with_inputs(facts: Pass) -> Pass:
+def _with_inputs(facts: Trace) -> Trace:
     """Judge an input's gradient like a parameter's if it is NaN, or if nothing else has one."""
     inputs = [row for row in facts.watched if row.kind == "input" and row.value.live]
     nothing = not facts.parameters and not any(row.grad for row in inputs)
@@ -310,5 +310,5 @@ def _with_inputs(facts: Pass) -> Pass:
     return facts
 
 
-def _outcome(facts: Pass) -> tuple[Any, ...]:
+def _outcome(facts: Trace) -> tuple[Any, ...]:
     return facts.failure and facts.failure.message[:60], [p.row.status for p in facts.parameters]

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradcli.capture import nest, private
-from gradcli.capture.boundary import outermost
 from gradcli.drive.inspection import Progress, loaded, recorder_for
 from gradcli.drive.passes import Passes
 from gradcli.errors import GradcliError, listing, shape_text, suggest
-from gradcli.facts.passes import Watched
+from gradcli.facts.trace import Watched
 from gradcli.load.batches import Batch
 from gradcli.load.usercode import users_errors
 from gradcli.report.jacobian import Jacobian
 from gradcli.report.names import joined
+from gradcli.runtime import nest, private
+from gradcli.runtime.boundary import outermost
 from gradcli.spec.model import Spec
 
 MAX_ELEMENTS = 100_000_000

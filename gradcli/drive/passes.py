@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcli.capture import inventory, nest, private
-from gradcli.capture.inventory import Entry
-from gradcli.capture.recorder import Recorder
-from gradcli.capture.stats import measure
 from gradcli.errors import GradcliError
-from gradcli.facts.passes import Failure, Parameter, Pass, Value
+from gradcli.facts.trace import Failure, Parameter, Trace, Value
 from gradcli.load.batches import Batch
 from gradcli.load.hints import forward_error
 from gradcli.load.job import Job
 from gradcli.load.losses import Objective
 from gradcli.load.python import Function
 from gradcli.report.model import GradStats
+from gradcli.runtime import inventory, nest, private
+from gradcli.runtime.inventory import Entry
+from gradcli.runtime.stats import measure
+from gradcli.trace.recorder import Recorder
 
 # A gradient of LARGE elements is dropped as soon as it is measured, if such ones add up to MANY.
 LARGE = 1 << 18
@@ -78,7 +78,7 @@ class Passes:
         _backward(objective, retain=self.recorder.tracer.reads_older_graph)
         return objective.roots[0]
 
-    def traced(self, batch: Batch, probed: bool) -> Pass:
+    def traced(self, batch: Batch, probed: bool) -> Trace:
         self.clear(batch)
         for _ in range(self.job.spec.passes):
             facts = self._once(batch.fresh(), probed)
@@ -102,7 +102,7 @@ class Passes:
                 watcher.offer(name, "output", tensor)
         return output, inputs, outputs
 
-    def _once(self, batch: Batch, probed: bool) -> Pass:
+    def _once(self, batch: Batch, probed: bool) -> Trace:
         recorder = self.recorder
         recorder.begin(probed)
         failure: Failure | None = None

@@ -10,10 +10,6 @@ from typing import Any
 
 import torch
 
-from gradcli.capture import inventory
-from gradcli.capture.boundary import outermost
-from gradcli.capture.compiled import eagerly
-from gradcli.capture.recorder import Recorder
 from gradcli.drive.inspection import Inspection
 from gradcli.drive.provenance import provenance
 from gradcli.drive.training import Training
@@ -21,10 +17,14 @@ from gradcli.errors import GradcliError, count
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job
 from gradcli.load.losses import Loss
+from gradcli.replay.eager import eagerly
 from gradcli.report.allow import Allowance, apply_allowances
 from gradcli.report.findings import about
 from gradcli.report.model import Finding, Report, Step
+from gradcli.runtime import inventory
+from gradcli.runtime.boundary import outermost
 from gradcli.spec.model import Spec
+from gradcli.trace.recorder import Recorder
 
 
 def training_report(
@@ -89,7 +89,7 @@ def _skipped(training: Training, final: bool) -> list[str]:
     notes += recorder.skipped
     if not training.passes:
         notes.append("no backward pass was seen in this process, so nothing was checked")
-    elif not any(career.reached for career in training.census.by_name.values()):
+    elif not any(career.reached for career in training.registry.by_name.values()):
         notes.append("no backward pass gave a gradient to any parameter")
     traced, steps = training.steps.traced, training.steps.count
     if training.passes and traced < steps:
@@ -119,7 +119,7 @@ def _behind_compile(training: Training, findings: list[Finding], final: bool) ->
     if not final:
         return findings
     model, (args, kwargs) = training.auditor.first_compiled_call
-    careers = {e.name: training.census.careers.get(e.tensor) for e in inventory.parameters(model)}
+    careers = {e.name: training.registry.careers.get(e.tensor) for e in inventory.parameters(model)}
     open_names = {name for found in vague for name in found.subjects}
     spec = Spec(mode="train")
     job = Job(

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradcli.capture import sites
-from gradcli.capture.census import Census, held_by
-from gradcli.capture.habits import Habits
-from gradcli.capture.intercept import BackwardCall, Interceptor
-from gradcli.capture.lifecycle import Lifecycle
-from gradcli.capture.recorder import Recorder
-from gradcli.capture.stats import measure
-from gradcli.diagnose import diagnose
 from gradcli.diagnose.ledger import Ledger
-from gradcli.diagnose.watched import tensor_rows
-from gradcli.drive.audit import Audit, Auditor
+from gradcli.diagnose.passes import diagnose
+from gradcli.diagnose.passes.watched import tensor_rows
+from gradcli.diagnose.steps import Steps
 from gradcli.drive.schedule import MOST_OPS_IN_A_PASS, Schedule
-from gradcli.drive.steps import Steps
-from gradcli.facts.loop import Event, Loop
-from gradcli.facts.passes import Pass
+from gradcli.facts.events import Event, Loop
+from gradcli.facts.trace import Trace
+from gradcli.loop.changes import Lifecycle
+from gradcli.loop.intercept import BackwardCall, Interceptor
+from gradcli.loop.misuse import Habits
+from gradcli.loop.observer import Audit, Auditor
+from gradcli.loop.registry import Registry, held_by
 from gradcli.report.model import Finding
+from gradcli.runtime import sites
+from gradcli.runtime.stats import measure
+from gradcli.trace.recorder import Recorder
 
 
 class Training:
@@ -36,10 +36,10 @@ class Training:
         self, recorder: Recorder, schedule: Schedule, model: nn.Module | None = None
     ) -> None:
         self.recorder, self.schedule = recorder, schedule
-        self.census = Census(recorder, model)
+        self.registry = Registry(recorder, model)
         self.lifecycle = Lifecycle()
-        self.habits = Habits(self.census, self.lifecycle)
-        self.auditor = Auditor(self.census)
+        self.habits = Habits(self.registry, self.lifecycle)
+        self.auditor = Auditor(self.registry)
         self.interceptor = Interceptor(self)
         self.ledger = Ledger()
         self.steps = Steps(schedule)
@@ -52,7 +52,7 @@ class Training:
         self._spoilt = False  # the previous pass was not finite
         self._thread = threading.get_ident()
         recorder.tracer.limit = MOST_OPS_IN_A_PASS
-        recorder.watcher.module_names = self.census.paths_of
+        recorder.watcher.module_names = self.registry.paths_of
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -77,8 +77,8 @@ class Training:
             with self.recorder.tracer.guard:
                 self.lifecycle.notice_updates()
         loop = Loop(
-            careers=[*self.census.retired, *self.census.by_name.values()],
-            optimizers=list(self.census.records),
+            careers=[*self.registry.retired, *self.registry.by_name.values()],
+            optimizers=list(self.registry.records),
             wasted=list(self.lifecycle.wasted),
             reads=list(self.habits.reads.values()),
             bypasses=list(self.habits.bypasses.values()),
@@ -101,7 +101,7 @@ class Training:
 
     def is_training_call(self, wrt: list[Tensor]) -> bool:
         """`autograd.grad` trains when it is taken with respect to parameters, not to an input."""
-        trains = self.census.may_be_learnt(wrt)
+        trains = self.registry.may_be_learnt(wrt)
         if not trains:
             self.auditor.differentiated_at(wrt)
         return trains
@@ -124,12 +124,14 @@ class Training:
             self.retrace()
 
     def _before_backward(self, call: BackwardCall) -> Audit | None:
-        step, census = self.steps.open, self.census
-        by_hand = not (self.interceptor.updating or any(record.steps for record in census.records))
+        step, registry = self.steps.open, self.registry
+        by_hand = not (
+            self.interceptor.updating or any(record.steps for record in registry.records)
+        )
         leaves, due = None, set()
         if self._audited:
             leaves = self.auditor.leaves(call.roots)
-            careers = filter(None, map(census.careers.get, leaves))
+            careers = filter(None, map(registry.careers.get, leaves))
             due = {record for career in careers for record in career.optimizers}
             step.ended |= self.lifecycle.notice_updates() | self.lifecycle.sweep(step.number)
             step.ended |= not self.lifecycle.any_pending()  # the tensors themselves were replaced
@@ -150,7 +152,7 @@ class Training:
         step.unapplied += 1
         self.passes += 1
         self.backward_raised = call.error is not None
-        if call.returned is not None and not self.census.records:
+        if call.returned is not None and not self.registry.records:
             step.ended = True  # `autograd.grad` accumulates nothing
         if audit is None:
             if self.following:
@@ -159,7 +161,7 @@ class Training:
                 self._spoilt = False
                 self.ledger.overflows.stayed_finite(step.number)
             elif call.error or call.scaler or not self._spoilt:
-                audit = Audit(self.census.take(self.auditor.leaves(call.roots)), traced=False)
+                audit = Audit(self.registry.take(self.auditor.leaves(call.roots)), traced=False)
         if audit:
             self._judge(call, audit)
         if self.auditor.news:
@@ -198,7 +200,7 @@ class Training:
             self.schedule.spend(step.number, len(tracer.values), tracer.probes.elements)
         self.habits.backward_ended(facts if audit.traced else None, step.number)
 
-    def _weigh(self, call: BackwardCall, audit: Audit, facts: Pass) -> None:
+    def _weigh(self, call: BackwardCall, audit: Audit, facts: Trace) -> None:
         step, findings = self.steps.open, diagnose(facts)
         bad = next((found for found in findings if found.code == "non-finite"), None)
         step.notable |= bool(facts.failure or (bad and not self._spoilt and not call.scaler))
@@ -218,13 +220,13 @@ class Training:
         self.ledger.add(facts, findings, step.number, urgent)
 
     def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
-        self.census.record_of(optimizer).order = self.recorder.tracer.time
+        self.registry.record_of(optimizer).order = self.recorder.tracer.time
         for tensor in tensors:
             if not tensor.is_leaf:
                 self.habits.unfilled(tensor, sites.here())
 
     def scheduler_made(self, optimizer: Optimizer) -> None:
-        record = self.census.record_of(optimizer)
+        record = self.registry.record_of(optimizer)
         record.scheduler = record.scheduler or sites.here()
 
     def compiled_call(self, model: object, args: object, kwargs: object) -> None:
@@ -233,7 +235,7 @@ class Training:
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
         if self._audited:
             if isinstance(owner, Optimizer):
-                self.census.record_of(owner)
+                self.registry.record_of(owner)
             step = self.steps.open
             step.ended |= self.lifecycle.notice_updates()
             step.ended |= self.lifecycle.sweep(step.number, sites.loop_call())
@@ -243,7 +245,7 @@ class Training:
         if self.interceptor.in_backward:  # an optimizer per parameter, run from its hook
             grads = {id(t): t.grad for t in held_by(optimizer) if t.grad is not None}
             self.auditor.early |= zip(grads, measure(list(grads.values())))
-        elif self.census.record_of(optimizer) in step.stepped and step.passes:
+        elif self.registry.record_of(optimizer) in step.stepped and step.passes:
             self.steps.advance()
             if step.unapplied:  # those passes turn out to belong to the new step
                 self.steps.open.latest, self.steps.open.passes = step.latest, step.unapplied
@@ -255,7 +257,7 @@ class Training:
             step.latest |= self.auditor.assigned_by_hand(optimizer, step.latest)
 
     def update_ends(self, optimizer: Optimizer) -> None:
-        step, record = self.steps.open, self.census.record_of(optimizer)
+        step, record = self.steps.open, self.registry.record_of(optimizer)
         record.steps += 1
         if not self.passes and not self.interceptor.in_backward:
             return  # a step before any backward, as to set a warm-up going
@@ -270,7 +272,7 @@ class Training:
         for tensor in tensors:
             if self.recorder.on:
                 self.recorder.tracer.note_write(tensor, "optimizer.step", record.stepped)
-            if career := self.census.careers.get(tensor):
+            if career := self.registry.careers.get(tensor):
                 if record not in career.optimizers:
                     career.optimizers.append(record)
                 if career.name in step.latest:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from gradcli.capture import nest, private
 from gradcli.errors import GradcliError
 from gradcli.load.subject import Subject
 from gradcli.load.tensors import Maker
 from gradcli.load.usercode import resolve, users_errors
+from gradcli.runtime import nest, private
 from gradcli.spec.model import Inputs, Spec
 
 DATASET_BATCH = 8

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from gradcli.capture import private
 from gradcli.errors import GradcliError, count
+from gradcli.runtime import private
 
 
 def resolve(name: str) -> torch.device:

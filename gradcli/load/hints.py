@@ -7,10 +7,10 @@ import traceback
 
 from torch import nn
 
-from gradcli.capture import inventory, nest, private
 from gradcli.errors import GradcliError
 from gradcli.load.batches import signature
 from gradcli.load.usercode import frames_of, summary
+from gradcli.runtime import inventory, nest, private
 
 HINTS = {
     r"for argument #1 'indices'|tensors used as indices must be": (

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcli.capture.state import seed_everything
 from gradcli.errors import GradcliError, suggest
 from gradcli.load.subject import Arguments, Subject, build, optional
 from gradcli.load.tensors import generator
 from gradcli.load.usercode import summary
+from gradcli.replay.state import seed_everything
 from gradcli.spec.model import Inputs, Spec, TensorSpec
 
 BATCH = 2

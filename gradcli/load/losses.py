@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradcli.capture import nest, private
 from gradcli.errors import GradcliError, listing, shape_text, suggest
 from gradcli.load.tensors import Maker, generator
 from gradcli.load.usercode import resolve, users_errors
+from gradcli.runtime import nest, private
 from gradcli.spec.model import Spec
 
 CRITERIA: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from gradcli.capture.state import seed_everything
 from gradcli.errors import GradcliError, listing
 from gradcli.load.subject import Subject, build
 from gradcli.load.usercode import import_code, resolve, split_reference
+from gradcli.replay.state import seed_everything
 from gradcli.spec.model import Spec
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradcli.capture.state import seed_everything
 from gradcli.errors import GradcliError, suggest
 from gradcli.load.usercode import users_errors
+from gradcli.replay.state import seed_everything
 from gradcli.spec.model import Inputs, Spec
 from gradcli.spec.reader import TRUTHS
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcli.capture import nest
 from gradcli.errors import GradcliError, listing, shape_text, suggest
 from gradcli.load import devices
 from gradcli.load.files import read_tensors
+from gradcli.runtime import nest
 from gradcli.spec.model import Input, Plain, TensorSpec
 
 STREAMS = {"inputs": 1, "target": 2, "grad_output": 3, "projection": 4}

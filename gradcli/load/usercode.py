@@ -12,12 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradcli.capture import sites
-from gradcli.capture.patching import patched
 from gradcli.diagnose.source import location
 from gradcli.errors import GradcliError, suggest
-from gradcli.facts.passes import Frame
+from gradcli.facts.trace import Frame
 from gradcli.report.disk import require_file
+from gradcli.runtime import sites
+from gradcli.runtime.patching import patched
 
 MAX_FRAMES = 8
 

@@ -1,1 +1,0 @@
-"""Observe a pass and return facts. No opinions, and no effect on any result."""

@@ -1,0 +1,63 @@
+"""Follow a damaged gradient back through the backward pass to where the damage began."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
+
+from gradcli.facts.trace import Health, Node, Trace, Value
+
+C = TypeVar("C", bound=Hashable)
+
+MAX_CAUSES = 16
+
+
+class Edge(NamedTuple):
+    sender: Node
+    health: Health
+
+
+def arrivals(facts: Trace) -> dict[Node | Value, list[Edge]]:
+    """The gradients that each node and leaf was sent. Reentrant checkpoints are spliced in."""
+    result: dict[Node | Value, list[Edge]] = defaultdict(list)
+    spliced = {node.within for node in facts.nodes}
+    for node in facts.nodes:
+        if node.within and not result[node]:
+            result[node] = result[node.within]
+        for target, health in zip(node.edges, node.outgoing) if node not in spliced else ():
+            if node.within and isinstance(target, Value) and not target.leaf:
+                outer = (e for e in node.within.edges if isinstance(e, Node) and e.value is target)
+                target = next(outer, None)
+            if target and health:
+                result[target].append(Edge(node, health))
+    return result
+
+
+def origins(
+    facts: Trace,
+    into: dict[Node | Value, list[Edge]],
+    damaged: Callable[[Health], bool],
+    born_in: Callable[[Node], C],
+    born_in_sum: Callable[[Value, list[Value]], C],
+) -> dict[Value, list[C]]:
+    """For each leaf, the causes of the damaged gradients that reached it."""
+    passed_on: dict[Node, list[C]] = {}
+
+    def received(target: Node | Value) -> list[C]:
+        causes: dict[C, None] = {}
+        for sender, health in into[target]:
+            if damaged(health) and len(causes) < MAX_CAUSES:
+                if sender not in passed_on:
+                    passed_on[sender] = [born_in(sender)]
+                causes.update(dict.fromkeys(passed_on[sender]))
+        if causes or not into[target]:
+            return list(causes)
+        value = target.value if isinstance(target, Node) else target
+        return [born_in_sum(value, [edge.sender.value for edge in into[target]])]
+
+    for node in facts.nodes:
+        if node.incoming and damaged(node.incoming) and (causes := received(node)):
+            passed_on[node] = causes
+    leaves = [parameter.value for parameter in facts.parameters if parameter.value]
+    return {leaf: received(leaf) for leaf in leaves}

@@ -1,0 +1,1 @@
+"""Start a script, see it to its end, and gather its ranks."""

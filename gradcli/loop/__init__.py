@@ -1,0 +1,1 @@
+"""Turn a training loop that someone else runs into events."""

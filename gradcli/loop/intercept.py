@@ -1,0 +1,314 @@
+"""Turn what any training loop does into a few events."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradcli.loop.threads import OneThread
+from gradcli.runtime import private, sites
+from gradcli.runtime.identity import IdentityMap
+from gradcli.runtime.patching import patched
+from gradcli.trace.blindspots import record_opaque
+from gradcli.trace.recorder import Recorder
+
+
+@dataclass
+class BackwardCall:
+    """A call of `backward`, or of `autograd.grad` for the sake of training."""
+
+    roots: list[Tensor]
+    scaler: Any = None  # the GradScaler that has multiplied the loss
+    returned: dict[int, Tensor | None] | None = None  # by `autograd.grad`, per input's `id`
+    error: Exception | None = None
+
+    @property
+    def has_graph(self) -> bool:
+        return all(root.requires_grad for root in self.roots)
+
+    @cached_property
+    def scale(self) -> float:
+        return private.loss_scale(self.scaler) if self.scaler else 1.0
+
+    @property
+    def loss(self) -> float | None:
+        parts = [private.local_part(root) for root in self.roots]
+        if not parts or any(part.numel() != 1 or part.is_complex() for part in parts):
+            return None
+        return sum(part.item() for part in parts) / (self.scale or 1.0)
+
+
+class Events(Protocol):
+    recorder: Recorder
+    following: bool  # whether gradients are being followed to their end
+
+    def backward(self, call: BackwardCall) -> AbstractContextManager[None]: ...
+    def is_training_call(self, wrt: list[Tensor]) -> bool: ...
+    def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None: ...
+    def scheduler_made(self, optimizer: Optimizer) -> None: ...
+    def update_begins(self, optimizer: Optimizer) -> None: ...
+    def gradients_used(self, optimizer: Optimizer) -> None: ...
+    def update_ends(self, optimizer: Optimizer) -> None: ...
+    def gradients_cleared(self, owner: Optimizer | nn.Module) -> None: ...
+    def compiled_call(self, model: Any, args: Any, kwargs: Any) -> None: ...
+    def retrace(self) -> None: ...
+
+
+def _listed(given: Any) -> list[Tensor]:
+    """torch takes one tensor, a sequence or a dict of them, and edges of the graph besides."""
+    if isinstance(given, Tensor):
+        return [given]
+    items = given.values() if isinstance(given, dict) else given
+    return [t for t in items if isinstance(t, Tensor)] if isinstance(items, Collection) else []
+
+
+def _call(handler: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return handler(*args, **kwargs)
+
+
+def _takes_closure_first(optimizer: Optimizer) -> bool:
+    return list(inspect.signature(type(optimizer).step).parameters)[1:2] == ["closure"]
+
+
+class Interceptor:
+    def __init__(self, events: Events) -> None:
+        self.events = events
+        self.recorder = events.recorder
+        self.active = True  # not in a forked child, nor after the end
+        self.in_backward = False
+        self.in_compiled = 0
+        self.updating: list[Optimizer] = []
+        self._updates = 0
+        self._scaler: Any = None  # has scaled a loss since the last backward
+        self._scaled: IdentityMap[Tensor, Any] = IdentityMap()
+        self.trainer = OneThread(self._give_up)
+        self._dispatch = _call  # every handler runs through it, so the compiler can be kept out
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        scheduler = torch.optim.lr_scheduler.LRScheduler
+        with ExitStack() as stack:
+            for owner, name, handler in [
+                (Tensor, "backward", self._tensor_backward),
+                (torch.autograd, "backward", self._backward),
+                (torch.autograd, "grad", self._grad),
+                (Optimizer, "add_param_group", self._add_group),
+                (Optimizer, "zero_grad", self._zero_grad),
+                (nn.Module, "zero_grad", self._zero_grad),
+                (scheduler, "__init__", self._scheduler),
+                (torch.amp.GradScaler, "scale", self._scale),
+                (torch.amp.GradScaler, "step", self._scaler_step),
+                (torch, "compile", self._compile),
+            ]:
+                stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name), handler)))
+            switch = torch.set_grad_enabled
+            stack.enter_context(patched(switch, "__init__", self._noting_switch(switch.__init__)))
+            stack.enter_context(
+                register_optimizer_step_pre_hook(lambda *a: self._dispatch(self._step, *a))
+            )
+            stack.enter_context(
+                register_optimizer_step_post_hook(lambda *a: self._dispatch(self._stepped, *a))
+            )
+            stack.callback(setattr, self, "active", False)
+            yield
+
+    def _wrap(self, original: Callable[..., Any], handler: Any) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self.active:
+                return original(*args, **kwargs)
+            return self._dispatch(handler, original, *args, **kwargs)
+
+        private.stand_in_for_builtin(wrapper, original)
+        return wrapper
+
+    def _give_up(self) -> None:
+        self.active = False
+        self.recorder.tracer.guard.faults.append(
+            "several threads train at once, and gradcli stopped observing"
+        )
+
+    def _tell(self, event: Callable[..., None], *args: Any) -> None:
+        if self.events.following or self.recorder.on or self.in_backward:
+            with self.trainer, self.recorder.tracer.guard:
+                if self.active:
+                    event(*args)
+            return
+        try:  # an ordinary step only counts, and touches no tensor
+            event(*args)
+        except Exception as error:
+            self.recorder.tracer.guard.note(error)
+
+    def _noting_switch(self, original: Any) -> Callable[..., None]:
+        """Gradients left off after a validation show up long after the traced steps."""
+
+        def switch(context: Any, mode: bool) -> None:
+            if not mode and sites.owner(sys._getframe(1).f_code.co_filename) == "user":
+                self.recorder.tracer.switched_off = sites.here()
+            original(context, mode)
+
+        return switch
+
+    def _tensor_backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Inside the mode's own handling of this call, the mode could not be put on or taken off.
+        if self.in_backward or not self.recorder.on:
+            return original(*args, **kwargs)
+        with self.recorder.mode_off():
+            return original(*args, **kwargs)
+
+    def _backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, tensors, *args, **kwargs)
+        return run() if self._nested() else self._pass(_listed(tensors), run, None)
+
+    def _grad(self, original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        run = functools.partial(original, outputs, inputs, *args, **kwargs)
+        creates_graph = kwargs.get("create_graph") or (len(args) > 2 and args[2])
+        if self._nested():
+            return run()
+        trains = False
+        with self.recorder.tracer.guard:
+            trains = self.events.is_training_call(_listed(inputs)) and not creates_graph
+        plain = isinstance(inputs, Tensor | list | tuple)
+        return self._pass(_listed(outputs), run, _listed(inputs)) if trains and plain else run()
+
+    def _nested(self) -> bool:
+        """As in a reentrant checkpoint, or in `torch.func.grad`."""
+        if torch.compiler.is_compiling() or private.ops_are_recorded():
+            return True
+        return private.backward_is_running() or not self.trainer.claim() or self.in_backward
+
+    def _pass(self, roots: list[Tensor], run: Callable[[], Any], wrt: list[Tensor] | None) -> Any:
+        scaler = self._scaler or next(filter(None, map(self._scaled.get, roots)), None)
+        call, self._scaler = BackwardCall(roots, scaler), None
+        with self.trainer, self.events.backward(call):
+            self.in_backward = True
+            try:
+                result = run()
+                call.returned = None if wrt is None else dict(zip(map(id, wrt), result))
+                return result
+            except Exception as error:
+                call.error = error
+                raise
+            finally:
+                self.in_backward = False
+
+    def _add_group(self, original: Any, optimizer: Optimizer, param_group: Any) -> None:
+        try:
+            original(optimizer, param_group)
+        finally:  # by now, torch has made a list of the parameters
+            given = param_group.get("params") if isinstance(param_group, dict) else None
+            self._tell(self.events.optimizer_given, optimizer, _listed(given))
+
+    def _scheduler(self, original: Any, /, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, *args, **kwargs)
+        self._tell(self.events.scheduler_made, scheduler.optimizer)
+
+    def _zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
+        ours = self.trainer.claim()
+        original(owner, *args, **kwargs)
+        if ours and self.events.following and not self.in_backward:
+            self._tell(self.events.gradients_cleared, owner)
+
+    def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        self._scaler = scaler if scaler.is_enabled() else None
+        scaled = original(scaler, *args, **kwargs)
+        for loss in _listed(scaled):
+            self._scaled[loss] = self._scaler
+        return scaled
+
+    def _scaler_step(
+        self, original: Any, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        updates = self._updates
+        result = original(scaler, optimizer, *args, **kwargs)
+        if updates == self._updates:  # a skipped step fires no hook
+            self._tell(self.events.update_begins, optimizer)
+            self._tell(self.events.update_ends, optimizer)
+        return result
+
+    def _step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (self.active and self.trainer.claim()):
+            return None
+        if self.updating and not private.inside_optimizer_step(sys._getframe(1)):
+            self.updating.clear()  # a step that raised never said that it ended
+        self.updating.append(optimizer)
+        if len(self.updating) > 1:  # a wrapper's inner optimizer, or `super().step()`
+            return None
+        self._updates += 1
+        self._tell(self.events.update_begins, optimizer)
+        self.recorder.tracer.muted = True
+        closure = kwargs.get("closure")
+        if args[1:] and _takes_closure_first(optimizer):
+            closure = args[1]
+        if not callable(closure):
+            if self.events.following:
+                self._tell(self.events.gradients_used, optimizer)
+            return None
+
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            self.recorder.tracer.muted = False
+            loss = closure(*args, **kwargs)
+            self._tell(self.events.gradients_used, optimizer)
+            self.recorder.tracer.muted = True
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": evaluate}
+        return (args[0], evaluate, *args[2:]), kwargs
+
+    def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self.active and self.updating and self.updating.pop() and not self.updating:
+            self.recorder.tracer.muted = False
+            self._tell(self.events.update_ends, optimizer)
+
+    def _compile(self, original: Any, /, model: Any = None, **options: Any) -> Any:
+        """Compiled code must not meet the tracer: it would compile differently, or not at all."""
+        if model is None or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or options.get("disable"):
+            return original(model, **options)
+        with self._aside():
+            if self._dispatch is _call:
+                self._dispatch = torch.compiler.disable(self._dispatch)
+            compiled = original(model, **options)
+        target = compiled.forward if isinstance(compiled, nn.Module) else compiled
+
+        @functools.wraps(target)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self.active or self.in_compiled:
+                return target(*args, **kwargs)
+            self._tell(self.events.compiled_call, model, args, kwargs)
+            with self._aside():
+                result = target(*args, **kwargs)
+            if self.recorder.on:
+                record_opaque(self.recorder.tracer, "torch.compile", (args, kwargs), result)
+            return result
+
+        if isinstance(compiled, nn.Module):
+            compiled.forward = call
+            return compiled
+        return compiled if isinstance(compiled, type) else call
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        self.in_compiled += 1
+        self.events.retrace()
+        try:
+            yield
+        finally:
+            self.in_compiled -= 1
+            self.events.retrace()

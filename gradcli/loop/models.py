@@ -1,0 +1,64 @@
+"""Among all the modules that a script has made, find the models that it trains."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from gradcli.runtime import inventory, private
+from gradcli.runtime.inventory import Entry
+
+
+@dataclass
+class Model:
+    root: nn.Module
+    parameters: list[Entry]
+    strays: list[Entry]
+    twins: dict[int, Tensor]
+
+    @classmethod
+    def of(cls, root: nn.Module) -> Model:
+        pairs = [pair for module in root.modules() for pair in private.gathered_twins(module)]
+        sharded = {id(whole): shard for shard, whole in pairs}
+        entries = inventory.parameters(root)
+        for entry in entries:  # between forward and backward, FSDP has swapped some
+            entry.tensor = sharded.get(id(entry.tensor), entry.tensor)
+        twins = {id(shard): whole for shard, whole in pairs}
+        return cls(root, entries, inventory.strays(root), twins)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [entry.tensor for entry in (*self.parameters, *self.strays)]
+
+
+def root_models(modules: list[nn.Module]) -> list[Model]:
+    inner = {id(child) for module in modules for child in private.registries(module)[2].values()}
+    return [Model.of(module) for module in modules if id(module) not in inner]
+
+
+def relevant(models: list[Model], active: set[int], given: nn.Module | None) -> list[Model]:
+    """Not an averaged copy, nor a module that only shares or is held by another.
+
+    `active` has the `id` of each tensor that is in an optimizer or gets gradients.
+    """
+
+    def share(model: Model) -> float:
+        used = sum(id(tensor) in active for tensor in model.tensors)
+        trainable = sum(tensor.requires_grad for tensor in model.tensors)
+        return 2.0 if model.root is given else min(used / max(trainable, 1), 1.0)
+
+    chosen = list(filter(share, models)) or models
+    held = {id(entry.tensor) for model in chosen for entry in model.strays}
+
+    def claim(model: Model) -> tuple[bool, float, int]:
+        is_held = any(id(entry.tensor) in held for entry in model.parameters)
+        return is_held, -share(model), -len(model.tensors)
+
+    result, claimed = [], set[int]()
+    for model in sorted(chosen, key=claim):
+        own = set(map(id, model.tensors))
+        if own - claimed and (not own & claimed or (own - claimed) & active):
+            result.append(model)
+            claimed |= own
+    return result

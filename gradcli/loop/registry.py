@@ -1,0 +1,211 @@
+"""Find a script's models, optimizers and learnable tensors, and name them as the user would."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradcli.facts.events import Career, OptimizerRecord
+from gradcli.facts.trace import Stack, Value, in_forward
+from gradcli.loop.models import Model, relevant, root_models
+from gradcli.loop.variables import variable_names
+from gradcli.report.names import joined
+from gradcli.runtime import inventory, nest, private, sites
+from gradcli.runtime.identity import IdentityMap
+from gradcli.runtime.inventory import Entry
+from gradcli.trace.recorder import Recorder
+
+
+@dataclass(eq=False)
+class Member:
+    entry: Entry
+    career: Career
+    stray: bool = False
+    twin: Tensor | None = None  # what FSDP puts in its place during forward
+    must_arrive: bool = False  # DDP waits for its gradient in every pass
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.entry.tensor
+
+
+class Registry:
+    def __init__(self, recorder: Recorder, given: nn.Module | None = None) -> None:
+        self.recorder = recorder
+        self.given = given
+        self.optimizers: IdentityMap[Optimizer, OptimizerRecord] = IdentityMap()
+        self.records: deque[OptimizerRecord] = deque(maxlen=1000)
+        self.careers: IdentityMap[Tensor, Career] = IdentityMap()
+        self.by_name: dict[str, Career] = {}
+        self.retired: deque[Career] = deque(maxlen=5000)
+        self.paths: IdentityMap[nn.Module, list[str]] = IdentityMap()
+        self.seen_changes = -1
+        self._prefixes: IdentityMap[nn.Module, str] = IdentityMap()
+        self._variables: dict[int, str] | None = None
+        self._given_names: dict[str, weakref.ref[nn.Module]] = {}
+        for module in given.modules() if given is not None else ():
+            recorder.origins.add(module)
+
+    def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
+        record = self.optimizers.get(optimizer)
+        if record is None:
+            record = self._record_of_wrapper(optimizer)
+            if record is None:
+                record = OptimizerRecord(sites.here(), self.recorder.tracer.time)
+                self.records.append(record)
+            self.optimizers[optimizer], self.seen_changes = record, -1
+        return record
+
+    def _record_of_wrapper(self, optimizer: Optimizer) -> OptimizerRecord | None:
+        """Optimizers that share a group, as SAM does with its base, count as one."""
+        groups = set(map(id, optimizer.param_groups))
+        for other, record in self.optimizers.items():
+            if groups.intersection(map(id, other.param_groups)):
+                return record
+        return None
+
+    @property
+    def outdated(self) -> bool:
+        return self.seen_changes != self.recorder.origins.changes
+
+    def paths_of(self, module: nn.Module) -> list[str]:
+        if self.paths.get(module) is None and self.outdated:
+            self.take(())
+        return self.paths.get(module) or []
+
+    def may_be_learnt(self, tensors: list[Tensor]) -> bool:
+        """Any is a parameter: by its type, by an optimizer, or for want of any other."""
+        if any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+            return True
+        held = {id(t) for optimizer, _ in self.optimizers.items() for t in held_by(optimizer)}
+        layers = any(private.registries(module)[0] for module in self._built_modules())
+        return any(t.is_leaf and (id(t) in held or not (held or layers)) for t in tensors)
+
+    def _built_modules(self) -> list[nn.Module]:
+        return [module for module in self.recorder.origins.modules() if private.is_built(module)]
+
+    def variable(self, *candidates: object) -> str | None:
+        if self._variables is None:
+            self._variables = variable_names()
+        return next((self._variables[id(c)] for c in candidates if id(c) in self._variables), None)
+
+    def take(self, leaves: Iterable[Tensor]) -> list[Member]:
+        """Everything that is trained, or that these leaves of a graph belong with."""
+        self.seen_changes, self._variables = self.recorder.origins.changes, None
+        holders: dict[int, list[OptimizerRecord]] = {}
+        active = {id(leaf): leaf for leaf in leaves}
+        for optimizer, record in self.optimizers.items():
+            for tensor in held_by(optimizer):
+                holders.setdefault(id(tensor), []).append(record)
+                active[id(tensor)] = tensor
+        everything = root_models(self._built_modules())
+        twins = {key: twin for model in everything for key, twin in model.twins.items()}
+        members: dict[int, Member] = {}
+        trained = {id(tensor) for tensor, career in self.careers.items() if career.reached}
+        models = relevant(everything, trained | active.keys(), self.given)
+        for model in models:
+            prefix = self._prefix(model.root, several=len(models) > 1)
+            for path, module, _ in inventory.modules(model.root, prefix):
+                self.paths[module] = [path]
+            strays = set(model.strays)
+            for entry in (*model.parameters, *model.strays):
+                if id(entry.tensor) not in members:
+                    member = self._member(
+                        _prefixed(entry, prefix), prefix, twins.get(id(entry.tensor))
+                    )
+                    member.stray = entry in strays
+                    member.career.training = model.root.training
+                    member.must_arrive = private.waits_for_every_gradient(model.root)
+                    members[id(entry.tensor)] = member
+        known = {*members, *map(id, twins.values())}
+        for key, tensor in active.items():
+            if key not in known and (name := self._bare_name(tensor, key in holders, models)):
+                members[key] = self._member(Entry(name, tensor), None, None)
+        for key, member in members.items():
+            member.career.optimizers = holders.get(key, [])
+        return list(members.values())
+
+    def _prefix(self, root: nn.Module, several: bool) -> str:
+        """Fixed once given, so that a parameter keeps its name from step to step."""
+        prefix = self._prefixes.get(root)
+        if prefix is None:
+            unwrapped = [module for path, module, _ in inventory.modules(root) if not path]
+            prefix = name = ""
+            if several and root is not self.given:
+                prefix = name = self.variable(*unwrapped) or type(unwrapped[-1]).__name__
+            number = 1
+            while name and (other := self._given_names.get(prefix)) and other() is not None:
+                number += 1
+                prefix = f"{name}{number}"
+            self._prefixes[root], self._given_names[prefix] = prefix, weakref.ref(root)
+        return prefix
+
+    def _bare_name(self, tensor: Tensor, optimized: bool, models: list[Model]) -> str | None:
+        if career := self.careers.get(tensor):
+            return career.name if career.model is None else None
+        if name := self.variable(tensor):
+            return name
+        known = self.recorder.tracer.known
+        value, parameter = known.get(tensor), isinstance(tensor, nn.Parameter)
+        if not (parameter or optimized) or (value and in_forward(value.stack)):
+            return None
+        if parameter and value and models:
+            # No module holds it: it was replaced, or an attribute holds only a result of it.
+            users = [v for v in self.recorder.tracer.values if v.live and value in v.sources]
+            attributes = {known.get(entry.tensor) for model in models for entry in model.strays}
+            if (optimized and not users) or _made_with(value, attributes):
+                return None
+        return f"tensor{sum(career.model is None for career in self.by_name.values())}"
+
+    def _member(self, entry: Entry, model: str | None, twin: Tensor | None) -> Member:
+        tensor, tracer = entry.tensor, self.recorder.tracer
+        career = self.careers.get(tensor)
+        if career is None:
+            value = tracer.known.get(tensor)
+            made = value.stack if value and value.op else ()
+            homes = [stack for _, stack in entry.homes(self.recorder.origins)]
+            career = Career(
+                entry.name,
+                "",
+                model,
+                _assignment(homes, made),
+                value.time if value else tracer.time,
+            )
+            if earlier := self.by_name.get(entry.name):
+                career.rebuilt = 0 if earlier.moved or earlier.optimizers else earlier.rebuilt + 1
+                career.supplants = earlier.supplants or bool(earlier.optimizers)
+                self.retired.extend([earlier] * (earlier.passes > 1))
+            self.careers[tensor] = self.by_name[entry.name] = career
+        entry.name, career.dtype = career.name, nest.dtype_name(tensor)
+        return Member(entry, career, twin=twin)
+
+
+def _made_with(leaf: Value, attributes: set[Value | None]) -> bool:
+    """As in `self.w = nn.Parameter(...).to(device)`, on one line."""
+    return any(held and not held.leaf and held.stack == leaf.stack for held in attributes)
+
+
+def held_by(optimizer: Optimizer) -> Iterable[Tensor]:
+    return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+
+def _prefixed(entry: Entry, prefix: str) -> Entry:
+    lineage = tuple((joined(prefix, path), owner, name) for path, owner, name in entry.lineage)
+    return Entry(
+        joined(prefix, entry.name),
+        entry.tensor,
+        lineage,
+        [joined(prefix, a) for a in entry.aliases],
+    )
+
+
+def _assignment(homes: list[Stack], made: Stack) -> Stack:
+    """The outermost assignment that is part of making it, as in `model.fc = nn.Linear(...)`."""
+    return next(
+        (home for home in homes if home and made[-len(home) :] == home), made or (homes or [()])[-1]
+    )

@@ -1,0 +1,52 @@
+"""The name that the running script has for an object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradcli.runtime import sites
+
+MAX_ITEMS = 200
+
+
+def variable_names() -> dict[int, str]:
+    """By `id`, for the modules and tensors within reach of the user's frames. Short paths win."""
+    frames = [f for f in sites.frames() if sites.owner(f.f_code.co_filename) == "user"]
+    scopes = [dict(frame.f_locals) for frame in frames] + [frame.f_globals for frame in frames]
+    level = [
+        item for scope in reversed(scopes) for item in list(scope.items()) if item[0][:1] != "_"
+    ]
+    names: dict[int, str] = {}
+    seen: set[int] = set()
+    for _ in range(3):
+        deeper: list[tuple[str, Any]] = []
+        # A loop variable comes after the name that its object was created under.
+        for name, value in level:
+            if issubclass(type(value), Tensor | nn.Module):
+                names.setdefault(id(value), name.removeprefix("self."))
+            elif id(value) not in seen:
+                seen.add(id(value))
+                deeper += [(f"{name}.{key}", part) for key, part in _inside(value)]
+        level = deeper
+    return names
+
+
+def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return islice(
+            ((k, v) for k, v in list(value.items())[:MAX_ITEMS] if type(k) in (str, int)), MAX_ITEMS
+        )
+    if issubclass(kind, list | tuple):
+        return enumerate(value[:MAX_ITEMS])
+    if issubclass(kind, type | ModuleType | FunctionType) or kind.__module__.startswith("torch"):
+        return iter(())
+    try:
+        return _inside(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return iter(())

@@ -1,0 +1,1 @@
+"""Run a pass again with one thing changed, and leave no mark."""

@@ -1,0 +1,167 @@
+"""Compare each custom `autograd.Function` with finite differences, on the inputs it really got."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcli.facts.trace import Disagreement, Frame, Stack, Value
+from gradcli.replay.state import random_state_kept, seed_everything
+from gradcli.runtime import private, sites
+
+DIRECTIONS = 4
+
+
+@dataclass
+class Call:
+    function: Any
+    args: list[Any]  # detached copies
+    kwargs: dict[str, Any]
+    sources: dict[int, Value]  # per argument that needs a gradient
+
+
+def verify(call: Call) -> list[Disagreement]:
+    """Raises if the function cannot be run again."""
+    with random_state_kept(), private.unobserved(), torch.enable_grad():
+        try:
+            return _Check(call, torch.float64).disagreements()
+        except (RuntimeError, TypeError):  # it may hold constants of its own dtype
+            return _Check(call, None).disagreements()
+
+
+class _Check:
+    def __init__(self, call: Call, dtype: torch.dtype | None) -> None:
+        self.call = call
+        self.args = [
+            arg.to(dtype) if dtype and isinstance(arg, Tensor) and arg.is_floating_point() else arg
+            for arg in call.args
+        ]
+        self.generator = torch.Generator().manual_seed(0)
+        self.outputs = self.run(self.args)
+        self.weights = [self.noise(output) for output in self.outputs]
+        if not all(torch.equal(a, b) for a, b in zip(self.outputs, self.run(self.args))):
+            raise ValueError("its forward gives another result each time")
+
+    def noise(self, like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=self.generator, dtype=like.dtype).to(like.device)
+
+    def run(self, args: Sequence[Any]) -> list[Tensor]:
+        seed_everything(0)
+        copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
+        result = self.call.function.apply(*copies, **self.call.kwargs)
+        return [
+            output
+            for output in (result if isinstance(result, tuple) else [result])
+            if isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())
+        ]
+
+    def disagreements(self) -> list[Disagreement]:
+        args = list(self.args)
+        for index in self.call.sources:
+            args[index] = args[index].detach().requires_grad_()
+        outputs = self.run(args)
+        self.weights = [w * output.requires_grad for w, output in zip(self.weights, outputs)]
+        leaves = [args[index] for index in self.call.sources]
+        grads = torch.autograd.grad(_dot(outputs, self.weights), leaves, allow_unused=True)
+        found = [self.compare(index, grad) for index, grad in zip(self.call.sources, grads)]
+        wrong = [each for each in found if each]
+        if any(each.intent == "surrogate" for each in wrong):  # as for a quantiser's step size
+            for each in wrong:
+                each.intent = each.intent or "surrogate"
+        return wrong
+
+    def slope(self, index: int, direction: Tensor, step: float) -> float:
+        ends = []
+        for sign in (1, -1):
+            args = list(self.args)
+            args[index] = args[index] + sign * step * direction
+            ends.append(self.run(args))
+        return float(_dot([a - b for a, b in zip(*ends)], self.weights)) / (2 * step)
+
+    def compare(self, index: int, grad: Tensor | None) -> Disagreement | None:
+        point = self.args[index]
+        directions = [self.noise(point) for _ in range(DIRECTIONS)]
+        claimed = torch.tensor(
+            [0.0 if grad is None else float(_dot([grad], [d])) for d in directions]
+        )
+        precise = point.dtype in (torch.float64, torch.complex128)
+        attempts = []
+        for step in _steps(point, precise):
+            found = torch.tensor([self.slope(index, d, step) for d in directions])
+            if not (found.isfinite().all() and claimed.isfinite().all()):
+                continue
+            if (found - claimed).norm() <= (0.01 if precise else 0.05) * found.norm() + 1e-9:
+                return None
+            attempts.append(found)
+        if not attempts:
+            raise ValueError("its values near these inputs are not finite")
+        # Rounding makes a smooth forward look flat too, but its slope settles at larger steps.
+        settled = next((a for a, b in pairwise(attempts) if (a - b).norm() < 0.01 * a.norm()), None)
+        flat = settled is None and all((a == 0).sum() >= DIRECTIONS - 1 for a in attempts[:2])
+        names = [name for name in _parameter_names(self.call.function) if name != "ctx"]
+        return Disagreement(
+            function=self.call.function.__name__,
+            backward=_definition(self.call.function.backward),
+            argument=names[index] if index < len(names) else f"argument {index}",
+            source=self.call.sources[index],
+            analytic=None if grad is None else float(claimed[0]),
+            numeric=float((attempts[len(attempts) // 2] if settled is None else settled)[0]),
+            intent="surrogate" if flat else self.intent(point, grad),
+        )
+
+    def intent(self, point: Tensor, grad: Tensor | None) -> str:
+        """Recognise the backward functions that differ on purpose."""
+        output, weight = self.outputs[0], self.weights[0]
+        if grad is None or output.shape != point.shape:
+            return ""
+        if torch.allclose(output.to(point), point):
+            return "sign-reversing" if _dot([grad], [weight]) < 0 else "gradient-shaping"
+        if torch.allclose(grad, weight.to(grad)):
+            # Fit for a forward that keeps or flattens each element, or stays close to its input.
+            near = (output - point).norm() < 0.2 * point.norm()
+            kept = output == point
+            nudged = self.run([a + 1e-6 if a is point else a for a in self.args])[0]
+            if near or (kept | (nudged == output)).all():
+                return "straight-through"
+        return ""
+
+
+def _steps(point: Tensor, precise: bool) -> Iterator[float]:
+    """Small steps keep clear of kinks; larger ones suit a forward that works in float32."""
+    unit = float(point.abs().mean()) or 1.0
+    least, most = (1e-7, 1e-2) if precise else (1e-3, 1e-1)
+    step = least * unit
+    while step < 2 * most * max(unit, 1.0):
+        yield step
+        step *= 10
+
+
+def _dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
+    return torch.stack(
+        [(a * b.conj()).real.sum().cpu().double() for a, b in zip(left, right)]
+    ).sum()
+
+
+def _parameter_names(function: Any) -> list[str]:
+    names = list(inspect.signature(function.forward).parameters)
+    takes_context = "setup_context" not in vars(function)
+    return names[takes_context:]
+
+
+def _definition(function: Any) -> Stack:
+    """The line of `def`, below any decorators."""
+    code = inspect.unwrap(function).__code__
+    try:
+        lines, first = inspect.getsourcelines(code)
+    except OSError:
+        lines, first = [], code.co_firstlineno
+    first += next((i for i, line in enumerate(lines) if line.lstrip().startswith("def ")), 0)
+    return (
+        Frame(code.co_filename, first, code.co_name, sites.owner(code.co_filename) == "library"),
+    )

@@ -1,0 +1,1 @@
+"""Read live tensors, modules and frames without disturbing them."""

@@ -1,0 +1,83 @@
+"""Where in the user's code something happens."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from itertools import dropwhile
+from types import FrameType
+from typing import Literal
+
+import numpy
+import torch
+
+from gradcli.facts.trace import Frame, Stack
+from gradcli.runtime.boundary import outermost
+
+TORCH = os.path.dirname(torch.__file__) + os.sep
+GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HIDDEN = (TORCH, GRADCLI, os.path.dirname(numpy.__file__) + os.sep, "<frozen", "<eval_with_key")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_RELAY = re.compile("backward|step|zero_grad")
+
+
+@cache
+def owner(file: str) -> Literal["hidden", "library", "user"]:
+    if file.startswith(_HIDDEN):
+        return "hidden"
+    if "site-packages" in file or "dist-packages" in file:
+        return "library"
+    return "hidden" if file.startswith(_STANDARD_LIBRARY) else "user"
+
+
+_BOUNDARY = outermost.__code__
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """Every frame up to `outermost`, innermost first."""
+    frame = frame or sys._getframe(1)
+    while frame is not None and frame.f_code is not _BOUNDARY:
+        yield frame
+        frame = frame.f_back
+
+
+def caller() -> FrameType | None:
+    """The innermost frame outside torch and gradcli."""
+    return next((f for f in frames() if owner(f.f_code.co_filename) != "hidden"), None)
+
+
+def here(frame: FrameType | None = None) -> Stack:
+    # This runs once per op, which is why it does not go through `frames`.
+    found = []
+    frame = frame or sys._getframe(1)
+    while frame is not None and (code := frame.f_code) is not _BOUNDARY:
+        if (kind := owner(code.co_filename)) != "hidden":
+            found.append(Frame(code.co_filename, frame.f_lineno, code.co_name, kind == "library"))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def loop_call() -> Stack:
+    """Where a loop calls `backward`, `step` or `zero_grad`, past a library that only relays it."""
+    stack = here()
+    rest = tuple(dropwhile(lambda f: f.library and _RELAY.search(f.function), stack))
+    return rest if rest and not rest[0].library else stack
+
+
+def torch_frames() -> Iterator[FrameType]:
+    """The frames of torch between the running op and the code that asked for it."""
+    for frame in frames():
+        if frame.f_code.co_filename.startswith(TORCH):
+            yield frame
+        elif owner(frame.f_code.co_filename) != "hidden":
+            return
+
+
+def called_directly() -> bool:
+    """The running op was called by the user's code, not by a layer or helper of torch's."""
+    thin = ("_tensor.py", "overrides.py", "functional.py", "_device.py")
+    return all(frame.f_code.co_filename.endswith(thin) for frame in torch_frames())

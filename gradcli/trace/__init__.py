@@ -1,0 +1,1 @@
+"""Record one forward and backward pass, with no effect on any result."""

@@ -1,0 +1,195 @@
+"""Show the tracer what a torch function mode cannot see, and hide it from what it would change."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+from torch.autograd.variable import VariableMeta
+
+from gradcli.runtime import nest, private, sites
+from gradcli.runtime.patching import patched
+from gradcli.trace import tracer as tracing
+from gradcli.trace.tracer import Tracer
+
+if TYPE_CHECKING:
+    from gradcli.trace.recorder import Recorder
+
+_recorders: list[Recorder] = []
+
+_apply = vars(Function)["apply"]
+_new_parameter = nn.Parameter.__new__
+_enter_inference = torch.inference_mode.__enter__
+_has_torch_function = torch.overrides.has_torch_function
+
+
+def _tracing() -> Recorder | None:
+    """The recorder whose tracer sees this thread's ops right now."""
+    if private.jit_is_tracing():
+        return None
+    return next((r for r in reversed(_recorders) if r.tracer in private.modes()), None)
+
+
+@contextmanager
+def covered(recorder: Recorder) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, replacement in [
+            (nn.Parameter, "__new__", staticmethod(_parameter)),
+            (VariableMeta, "__call__", _variable),
+            (Function, "apply", classmethod(_function_apply)),
+            (torch.inference_mode, "__enter__", _inference),
+            (torch.overrides, "has_torch_function", _overridden_by_others),
+            (warnings, "_showwarnmsg", _reissuing(vars(warnings)["_showwarnmsg"])),
+            *((kind, "__call__", _scripted(kind.__call__)) for kind in private.SCRIPT_CALLABLES),
+        ]:
+            stack.enter_context(patched(owner, name, replacement))
+        _recorders.append(recorder)
+        stack.callback(_recorders.remove, recorder)
+        yield
+
+
+def _rewrapped(op: str, result: Tensor, data: Any) -> Tensor:
+    if recorder := _tracing():
+        tracer = recorder.tracer
+        with tracer.guard:
+            sources = [tracer.value_of(data)] if isinstance(data, Tensor) else []
+            tracer.produce(op, sites.here(), result, sources)
+    return result
+
+
+def _parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Tensor:
+    return _rewrapped("Parameter", _new_parameter(cls, data, requires_grad), data)
+
+
+def _variable(cls: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return _rewrapped("Variable", type.__call__(cls, *args, **kwargs), args[0] if args else None)
+
+
+def _inference(context: Any) -> None:
+    if (recorder := _tracing()) and torch.is_grad_enabled():
+        recorder.tracer.switched_off = sites.here()
+    _enter_inference(context)
+
+
+def _overridden_by_others(tensors: Any) -> bool:
+    """Attention layers leave their fused path, and round differently, under any mode."""
+    recorder = _tracing()
+    if recorder is None:
+        return _has_torch_function(tensors)
+    with recorder.mode_off():
+        return _has_torch_function(tensors)
+
+
+private.stand_in_for_builtin(_overridden_by_others, _has_torch_function)
+
+
+def _reissuing(show: Callable[[warnings.WarningMessage], None]) -> Callable[..., None]:
+    """Python puts an op's warning on the op's caller, which is the tracer. Move it on."""
+
+    def reissue(warning: warnings.WarningMessage) -> None:
+        frame = sites.caller() if warning.filename == tracing.__file__ else None
+        if frame is None:
+            return show(warning)
+        getattr(tracing, "__warningregistry__", {}).clear()  # another line may give it too
+        warnings.warn_explicit(
+            warning.message,
+            warning.category,
+            frame.f_code.co_filename,
+            frame.f_lineno,
+            frame.f_globals.get("__name__"),
+            frame.f_globals.setdefault("__warningregistry__", {}),
+        )
+
+    return reissue
+
+
+def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = _tracing()
+        if recorder is None:
+            return call(script, *args, **kwargs)
+        with recorder.mode_off():
+            result = call(script, *args, **kwargs)
+        record_opaque(recorder.tracer, "TorchScript", (args, kwargs), result)
+        return result
+
+    return wrapper
+
+
+def record_opaque(tracer: Tracer, op: str, arguments: Any, result: Any) -> None:
+    """Record a call that ran out of sight, as if each result came from every argument."""
+    with tracer.guard:
+        given = [tensor for _, tensor in nest.tensors(arguments)]
+        sources = tuple(map(tracer.value_of, given))
+        for _, tensor in nest.tensors(result):
+            if not any(tensor is argument for argument in given):
+                value = tracer.value_of(tensor)
+                value.op, value.opaque, value.foreign = op, True, False
+                value.sources += sources
+
+
+def _function_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Code like `square = Square.apply` keeps this wrapper for good, so it must work on its own.
+    if torch.compiler.is_compiling():
+        return cls.apply(*args, **kwargs)
+    apply = _apply.__get__(None, cls)
+    recorder = _tracing()
+    if recorder is None or recorder.tracer.in_function or private.in_transform():
+        return apply(*args, **kwargs)
+    tracer = recorder.tracer
+    checkpoint = cls.__name__ == "CheckpointFunction" and callable(args[0])
+    if checkpoint:
+        args = (_recomputed(recorder, args[0]), *args[1:])
+    given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+    with tracer.guard:
+        recorder.function_called(cls, args, kwargs)
+    tracer.in_function = "CheckpointFunction" if checkpoint else cls.__name__
+    try:
+        result = apply(*args, **kwargs)
+    finally:
+        tracer.in_function = None
+    with tracer.guard:
+        sources = [] if checkpoint else [tracer.value_of(tensor) for tensor in given]
+        for tensor in result if isinstance(result, tuple) else [result]:
+            if isinstance(tensor, Tensor):
+                _record_output(tracer, cls.__name__, tensor, sources)
+    return result
+
+
+_function_apply.__name__ = "apply"  # the name under which a bound method is pickled
+
+
+def _record_output(tracer: Tracer, function: str, tensor: Tensor, arguments: list[Any]) -> None:
+    inner = tracer.known.get(tensor)
+    if inner is None and (base := private.base(tensor)) is not None:
+        inner = tracer.known.get(base)  # an argument that was returned as it came
+    sources = [*arguments, inner] if inner else arguments
+    value = tracer.produce(f"{function}.apply", sites.here(), tensor, sources)
+    value.opaque = function != "CheckpointFunction"
+    value.inner = None if inner in arguments else inner
+    if inner and inner.memory:
+        value.memory = inner.memory
+    if value.cut == "non-differentiable" and nest.is_floating(tensor):
+        marked = any(argument.live for argument in arguments)
+        value.cut = "non-differentiable" if marked else "no-grad"
+
+
+def _recomputed(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A reentrant checkpoint builds its graph during backward. Trace that too."""
+    first_run: list[Any] = []
+
+    @functools.wraps(function, assigned=(), updated=())
+    def run(*args: Any) -> Any:
+        if not private.backward_is_running() or recorder not in _recorders:
+            with recorder.checkpointed(first_run, args):
+                return function(*args)
+        with recorder.recomputing(first_run, args):
+            return function(*args)
+
+    return run

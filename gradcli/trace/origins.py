@@ -1,0 +1,96 @@
+"""Which modules exist, and at which line each got its attributes."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcli.facts.trace import Frame, Stack
+from gradcli.runtime import sites
+from gradcli.runtime.identity import IdentityMap, forget
+from gradcli.runtime.patching import patched
+
+SETTERS = ("__setattr__", "add_module", "register_parameter", "register_buffer")
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._modules: IdentityMap[nn.Module, dict[str, Stack]] = IdentityMap()
+        self.changes = 0  # goes up whenever parameters may have come or gone
+
+    def modules(self) -> list[nn.Module]:
+        return [module for module, _ in self._modules.items()]
+
+    def add(self, module: nn.Module) -> dict[str, Stack]:
+        attributes = self._modules.get(module)
+        if attributes is None:
+            attributes = self._modules[module] = {}
+        return attributes
+
+    def assigned(self, module: nn.Module, name: str) -> Stack:
+        """Where `module.name` was set; from its class's source if that happened unobserved."""
+        return (self._modules.get(module) or {}).get(name) or _in_source(type(module), name)
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in (*SETTERS, "__init__", "__setstate__"):  # copies skip `__init__`
+                stack.enter_context(patched(nn.Module, name, self._wrap(getattr(nn.Module, name))))
+            stack.enter_context(patched(torch.utils, "swap_tensors", _swap_tensors))
+            yield
+
+    def _wrap(self, method: Callable[..., None]) -> Callable[..., None]:
+        sets = method.__name__ in SETTERS
+
+        @functools.wraps(method)
+        def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            method(module, *args, **kwargs)
+            if torch.compiler.is_compiling():
+                return
+            if not sets:
+                self.add(module)
+                self.changes += method.__name__ == "__setstate__"
+            elif len(args) > 1 and not isinstance(args[1], int | float | str | None):
+                self.add(module)[args[0]] = sites.here()
+                self.changes += isinstance(args[1], nn.Module | nn.Parameter)
+
+        # torch.compile tells Module's methods apart by their code objects.
+        wrapper.__code__ = wrapper.__code__.replace()  # type: ignore[attr-defined]
+        return wrapper
+
+
+_swap = torch.utils.swap_tensors
+
+
+def _swap_tensors(t1: Tensor, t2: Tensor) -> None:
+    """torch refuses to swap a tensor that has a weak reference, as gradcli's would be."""
+    forget(t1)
+    forget(t2)
+    _swap(t1, t2)
+
+
+def _in_source(kind: type[nn.Module | Tensor], name: str) -> Stack:
+    for cls in kind.__mro__:
+        init = vars(cls).get("__init__")
+        if not inspect.isfunction(init) or sites.owner(init.__code__.co_filename) == "hidden":
+            continue
+        try:
+            lines, first = inspect.getsourcelines(init)
+            tree = ast.parse(textwrap.dedent("".join(lines)))
+        except (OSError, SyntaxError):
+            continue
+        for node in ast.walk(tree):
+            stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if isinstance(node, ast.Attribute) and stored and ast.unparse(node) == f"self.{name}":
+                file = inspect.unwrap(init).__code__.co_filename
+                library = sites.owner(file) == "library"
+                return (Frame(file, first + node.lineno - 1, "__init__", library),)
+    return ()

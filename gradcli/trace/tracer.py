@@ -1,0 +1,366 @@
+"""Record where data flows, with a source line per op.
+
+Autograd knows where gradients flow, not where data flows. Where data goes on and autograd does
+not, the op is a cut. Tensors are held weakly, so tracing keeps no activation alive.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gradcli.facts import ops
+from gradcli.facts.trace import Cut, Memory, Stack, Value, Write
+from gradcli.runtime import private, sites
+from gradcli.runtime.guard import Guard
+from gradcli.runtime.identity import IdentityMap
+from gradcli.trace.probes import Probes
+
+Kwargs = dict[str, Any]
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.known: IdentityMap[Tensor, Value] = IdentityMap()
+        self.time = 0
+        self.switched_off: Stack = ()  # where gradients were last switched off
+        self.in_function: str | None = None  # the `autograd.Function` whose forward is running
+        self.guard = Guard()
+        self.muted = False
+        self.limit = sys.maxsize  # values in one pass
+        self.on_value: list[Callable[[Value, Tensor], None]] = []
+        self.on_grad_use: list[Callable[[Tensor, bool], None]] = []  # True for a read
+        self._names: dict[Any, str] = {}
+        self.begin(probed=False)
+
+    def begin(self, probed: bool) -> None:
+        """Start a new pass. A probed one also looks at every value and gradient."""
+        self.start = self.time + 1
+        self.values: list[Value] = []
+        self.reads_older_graph = False
+        self.escapes: list[Value] = []
+        self.probes = Probes(self.value_of, self.guard) if probed else None
+
+    @property
+    def exhausted(self) -> bool:
+        return len(self.values) > self.limit
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        name = self._names.get(func)
+        if name is None:
+            name = self._names[func] = ops.name_of(func)
+        if name in ops.DROP_ARGUMENTS:
+            kwargs = _with_dropped_arguments(func, args, kwargs or {})
+        if name in ops.METADATA or self.muted or self.exhausted or private.jit_is_tracing():
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return self.call(name, func, args, kwargs or {})
+
+    def call(self, name: str, func: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+        """Run one op and record it. The mode must be off."""
+        try:
+            if name == "_set_grad_enabled" and torch.is_grad_enabled():
+                self.switched_off = sites.here()
+            with private.unobserved():
+                operands = _tensors_in([*args, *kwargs.values()] if kwargs else args)
+                sources = [] if name in ops.GRAD_USES else [self.value_of(t) for t in operands]
+                before = self.probes.before(name, args, operands) if self.probes else None
+        except Exception as error:
+            self.guard.note(error)
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        try:
+            with private.unobserved():
+                self._record(name, args, kwargs, operands, sources, result, before)
+        except Exception as error:
+            self.guard.note(error)
+        return result
+
+    def _record(
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Kwargs,
+        operands: list[Tensor],
+        sources: list[Value],
+        result: Any,
+        before: tuple[str, list[int]] | None,
+    ) -> None:
+        if name in ops.ESCAPES:
+            return self._escape(name, sources)
+        if name in ("requires_grad_", "requires_grad="):
+            return self._toggle(operands[0], sources[0])
+        if name in ops.GRAD_USES:
+            for listener in self.on_grad_use:
+                listener(operands[0], name == "grad")
+            return None
+
+        written: list[Tensor] = []
+        if operands and (ops.writes_first_argument(name) or kwargs.get("inplace") is True):
+            written = _tensors_in(args[:1]) or operands[:1]
+        elif kwargs.get("out") is not None:
+            written = _tensors_in([kwargs["out"]])
+        results = [] if written else _tensors_in([result])
+        if not written and not results:
+            return None
+
+        stack = sites.here()
+        first = len(self.values)
+        if name in ops.SHAPE_FROM_FIRST:
+            sources = sources[1:]
+        elif name in ops.SHAPE_FROM_REST:
+            sources = sources[:1]
+        for position, tensor in enumerate(written):
+            others = [s for t, s in zip(operands, sources) if t is not tensor]
+            if len(written) > 1 and len(sources) % len(written) == 0:  # a `_foreach_` op
+                others = sources[len(written) + position :: len(written)]
+            self._write(name, stack, tensor, others)
+        for tensor in results:
+            if not any(tensor is operand for operand in operands):  # as `.to()` may return
+                self.produce(name, stack, tensor, sources)
+
+        if self.escapes and _takes_python_data([*args, *kwargs.values()]):
+            for value in self.values[first:]:
+                value.foreign = True
+        if before and self.probes:
+            hazard, versions = before
+            for value in self.values[first:]:
+                value.hazard = hazard
+            for tensor, old in zip(operands, versions):  # as BatchNorm updates its statistics
+                if private.version(tensor) != old and not any(tensor is t for t in written):
+                    self.note_write(tensor, name, stack)
+        return None
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """What a tensor holds now."""
+        value = self.known.get(tensor)
+        if value is None:
+            value = self._first_sight(tensor)
+        elif (memory := value.memory) and (last := memory.contents) and last.time > value.time:
+            value = self._absorb(tensor, value, last)
+        elif not value.live and tensor.requires_grad:  # the output of an unseen `Function.apply`
+            value.live, value.leaf = True, _is_leaf(tensor)
+            value.sources += self._adopt(private.node_of(tensor))
+        if self.probes:
+            self.probes.read(value, tensor, self.start)
+        return value
+
+    def produce(self, op: str, stack: Stack, tensor: Tensor, sources: Sequence[Value]) -> Value:
+        """Record that `op` made `tensor` from `sources`."""
+        value = self._new(op, stack, sources, tensor.requires_grad, _shape(tensor))
+        if not value.live or private.node_of(tensor) is None:
+            value.parameter = isinstance(tensor, nn.Parameter)
+            value.leaf = value.parameter or (value.live and private.base(tensor) is None)
+            self._classify(value, tensor)
+        if sources and (op in ops.ALIASES or private.base(tensor) is not None):
+            self._share_memory(value, tensor, sources[0])
+        self._bind(tensor, value)
+        return value
+
+    def note_write(self, tensor: Tensor, op: str, stack: Stack) -> Memory:
+        value = self.known.get(tensor) or self._first_sight(tensor)
+        memory = value.memory = value.memory or Memory()
+        self.time += 1
+        memory.writes.append(Write(self.time, op, stack, private.version(tensor)))
+        return memory
+
+    def _new(
+        self, op: str, stack: Stack, sources: Sequence[Value], live: bool, shape: tuple[int, ...]
+    ) -> Value:
+        self.time += 1
+        value = Value(self.time, op, stack, tuple(sources), live, shape)
+        value.random = op in ops.RANDOM
+        for source in sources:
+            if source.time >= self.start:
+                value.random |= source.random
+            elif source.live and not source.leaf:
+                self.reads_older_graph = True
+        self.values.append(value)
+        return value
+
+    def _bind(self, tensor: Tensor, value: Value) -> None:
+        self.known[tensor] = value
+        if self.probes:
+            self.probes.made(value, tensor)
+        for listener in self.on_value:
+            listener(value, tensor)
+
+    def _first_sight(self, tensor: Tensor) -> Value:
+        stack = sites.here()
+        value = self._new(
+            "", stack, self._adopt(private.node_of(tensor)), tensor.requires_grad, _shape(tensor)
+        )
+        value.parameter = isinstance(tensor, nn.Parameter)
+        value.leaf = value.parameter or (value.live and _is_leaf(tensor))
+        value.foreign = not value.parameter
+        self.known[tensor] = value
+        return value
+
+    def _adopt(self, root: Any) -> tuple[Value, ...]:
+        """Stand in for ops that ran out of sight, by copying their part of the autograd graph."""
+        if root is None:
+            return ()
+        fresh, pending = [], [root]
+        while pending:
+            node = pending.pop()
+            if self not in node.metadata:
+                if hasattr(node, "variable"):
+                    node.metadata[self] = self.value_of(node.variable)
+                else:
+                    node.metadata[self] = self._new("", sites.here(), (), True, ())
+                    fresh.append(node)
+                    pending += [child for child, _ in node.next_functions if child is not None]
+        for node in fresh:
+            children = [child for child, _ in node.next_functions if child is not None]
+            node.metadata[self].sources = tuple(child.metadata[self] for child in children)
+        return (root.metadata[self],)
+
+    def _classify(self, value: Value, tensor: Tensor | None) -> None:
+        """Say how a value without history lost that of its sources, if they had any."""
+        if not any(source.live for source in value.sources) or private.in_transform():
+            return
+        floating = tensor is None or tensor.is_floating_point() or tensor.is_complex()
+        cut: Cut = "detached" if value.op in ops.COPIES and floating else "non-differentiable"
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            if private.in_custom_forward():
+                # The function's backward stands in for these ops. A reentrant checkpoint's runs
+                # them again, so there a real cut still counts.
+                if self.in_function != "CheckpointFunction" or (floating and cut != "detached"):
+                    value.live = True
+                    return
+            elif cut != "detached":
+                cut, value.block = "no-grad", self.switched_off
+        for frame in sites.torch_frames():
+            if frame.f_code.co_name == "sample":
+                cut, value.op, value.block = "non-differentiable", "sample", ()
+            elif frame.f_code.co_name in ("state_dict", "__deepcopy__"):  # what the user called
+                value.called = frame.f_code.co_name
+        value.cut = cut
+        value.live = value.live and value.leaf  # a view made under `no_grad` claims to be live
+
+    def _share_memory(self, value: Value, tensor: Tensor, source: Value) -> None:
+        base = private.base(tensor)
+        if value.op not in ops.ALIASES and base is not None:
+            if (owner := self.known.get(base)) is None:
+                owner = self.known[base] = value  # an op's hidden result, of which this is a view
+            source = owner
+        value.memory = source.memory = source.memory or Memory()
+        value.severed = source.severed or value.op in ops.ALIASES
+
+    def _write(self, op: str, stack: Stack, tensor: Tensor, others: list[Value]) -> None:
+        old = self.value_of(tensor)
+        memory = self.note_write(tensor, op, stack)
+        if others and (op == "data=" or not torch.is_grad_enabled() or not tensor.requires_grad):
+            # Only what is written loses its history; the tensor keeps its own.
+            others = [self._new(op, stack, others, False, old.shape)]
+            self._classify(others[0], tensor)
+        if old.leaf and _is_leaf(tensor):  # stays one value, so that a parameter has one identity
+            old.sources = (*(s for s in old.sources if s.time >= self.start), *others)
+            old.shape, old.health = _shape(tensor), None
+            if op == "detach_":
+                self._toggle(tensor, old)
+            return
+        new = self._new(op, stack, [old, *others], tensor.requires_grad, _shape(tensor))
+        if op == "detach_":
+            self._classify(new, tensor)
+        elif private.in_custom_forward():
+            new.live = any(source.live for source in new.sources)
+        old.replaced = True
+        new.memory, new.severed, memory.contents = memory, old.severed, new
+        if old.severed:  # the other views get the numbers, and none of the history
+            memory.contents = self._new("data", stack, others, False, new.shape)
+            self._classify(memory.contents, tensor)
+            new.time = memory.contents.time
+        self._bind(tensor, new)
+
+    def _absorb(self, tensor: Tensor, value: Value, write: Value) -> Value:
+        """Another view has written to this tensor's memory since it was last read."""
+        if value.leaf:
+            if write.time >= self.start and write not in value.sources:
+                value.sources = (*(s for s in value.sources if s.time >= self.start), write)
+            return value
+        if value.severed and write.live:
+            write = self._new("data", value.stack, [write], False, value.shape)
+            write.cut = "detached"
+        live = tensor.requires_grad or value.live
+        merged = self._new(write.op, write.stack, [value, write], live, value.shape)
+        merged.memory, merged.severed, value.replaced = value.memory, value.severed, True
+        self.known[tensor] = merged
+        return merged
+
+    def _toggle(self, tensor: Tensor, value: Value) -> None:
+        if value.live and not tensor.requires_grad:
+            value.frozen_at = sites.here()
+        value.live = tensor.requires_grad
+        value.leaf = value.parameter or (value.live and _is_leaf(tensor))
+
+    def _escape(self, op: str, sources: list[Value]) -> None:
+        stood_in_for = private.in_custom_forward() and self.in_function != "CheckpointFunction"
+        if stood_in_for or not sites.called_directly():
+            return
+        value = self._new(op, sites.here(), sources, False, ())
+        if any(source.live for source in sources):
+            value.cut = "non-differentiable" if op in ops.DISCRETE_ESCAPES else "detached"
+        self.escapes.append(value)
+
+
+def _with_dropped_arguments(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Kwargs:
+    """Take from the function's own frame what it failed to hand to the mode."""
+    code = getattr(func, "__code__", None)
+    frame = next((frame for frame in sites.frames() if frame.f_code is code), None)
+    if code is None or frame is None:
+        return kwargs
+    positional = code.co_varnames[: code.co_argcount]
+    named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    return {name: frame.f_locals[name] for name in (*positional[len(args) :], *named)} | kwargs
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tensor.shape
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    return private.node_of(tensor) is None
+
+
+def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple) and depth < 6:
+            found += _tensors_in(item, depth + 1)
+        elif type(item) is slice:
+            found += _tensors_in((item.start, item.stop), depth + 1)
+    return found
+
+
+def _takes_python_data(items: Sequence[Any]) -> bool:
+    """The caller passed numbers that are not literals of its own code."""
+    caller = sites.caller()
+    if caller is None or not sites.called_directly():
+        return False
+    literals = caller.f_code.co_consts
+    defaults = any(f.f_code.co_filename.endswith("functional.py") for f in sites.torch_frames())
+    pending = list(items)
+    while pending:
+        item = pending.pop()
+        if isinstance(item, numpy.ndarray | numpy.generic):
+            return True
+        if isinstance(item, list | tuple):
+            pending += item[:8]
+        elif isinstance(item, slice):
+            pending += [item.start, item.stop]
+        elif type(item) in (int, float, complex) and item not in literals and not defaults:
+            return True
+    return False
