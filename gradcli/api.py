@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from gradcli.drive.inspection import Inspection, collector_paused, recorder_for
 from gradcli.drive.schedule import Schedule
-from gradcli.drive.summary import training_report
 from gradcli.drive.training import Training
 from gradcli.errors import GradcliError, suggest
 from gradcli.load.batches import Batch
@@ -25,11 +24,12 @@ from gradcli.load.python import Function
 from gradcli.render import FORMATS, SUFFIXES, render, words
 from gradcli.render.view import View
 from gradcli.replay.eager import eagerly
-from gradcli.replay.state import left_as_found, seed_everything
+from gradcli.replay.snapshot import left_as_found
 from gradcli.report import model as records
 from gradcli.report.disk import write_text
 from gradcli.runtime import private
 from gradcli.runtime.boundary import outermost
+from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.parse import parse_keywords
 from gradcli.trace.recorder import Recorder
 
@@ -153,20 +153,12 @@ class Recording:
     def __init__(self, training: Training, source: dict[str, Any], allow: Allow) -> None:
         self._training, self._source = training, source
         self._allow = parse_keywords(allow=allow).allow
-        self._final: Report | None = None
 
     @property
     def report(self) -> Report:
         """The report so far; after the block, the final one."""
-        return self._final or self._build(final=False, finished=False)
-
-    def _build(self, final: bool, finished: bool) -> Report:
         rerun = "pass `trace_step={}` to `record`"
-        return Report(
-            **vars(
-                training_report(self._training, self._source, self._allow, rerun, final, finished)
-            )
-        )
+        return Report(**vars(self._training.report(self._source, self._allow, rerun)))
 
 
 @contextmanager
@@ -184,10 +176,10 @@ def record(
     recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)
     finished = False
     try:
-        with training.observing():
+        with training.observer.observing():
             yield recording
         finished = True
     finally:
-        recording._final = recording._build(final=True, finished=finished)
-    if training.passes:
+        training.end(finished)
+    if training.timeline.passes:
         recorder.watcher.require_matches()

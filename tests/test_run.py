@@ -88,7 +88,7 @@ def test_a_late_nan_is_caught_at_its_step_and_its_rerun_finds_the_line(gradcli, 
 
 
 def test_the_number_of_recorded_steps_is_bounded(gradcli, loop, monkeypatch):
-    monkeypatch.setattr("gradcli.drive.schedule.AUDIT_EVERY", 4)
+    monkeypatch.setattr("gradcli.drive.schedule.MEASURE_EVERY", 4)
     loop(steps=600)
     gradcli("run --out r.json train.py")
     numbers = [step["step"] for step in saved()["steps"]]
@@ -152,7 +152,7 @@ def test_several_models_are_named_by_variable_and_share_a_step(gradcli, write, s
 
 
 def test_a_fault_in_an_observer_spares_the_training_and_fails_the_gate(gradcli, loop, monkeypatch):
-    monkeypatch.setattr("gradcli.loop.observer.measure", lambda *args: 1 / 0)
+    monkeypatch.setattr("gradcli.loop.measure.measure", lambda *args: 1 / 0)
     loop()
     result = gradcli("run --out r.json train.py")
     assert result.status == 2 and len(result.out.split()) == 5

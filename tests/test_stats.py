@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcli.report.model import pooled
-from gradcli.runtime.stats import all_finite, fingerprint, measure
+from gradcli.runtime.stats import fingerprints, measure, totals
 
 
 def assert_agrees(stats, grad):

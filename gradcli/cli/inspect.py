@@ -21,8 +21,8 @@ from gradcli.cli.options import (
     option,
     switch,
 )
-from gradcli.cli.output import Destination, Rows, exit_status
-from gradcli.cli.process import preload, show_error, skip_teardown, working
+from gradcli.cli.output import Destination, Rows, exit_status, show_error
+from gradcli.cli.working import preload, skip_teardown, working
 from gradcli.errors import GradcliError
 from gradcli.report.combine import combine
 from gradcli.report.disk import require_writable

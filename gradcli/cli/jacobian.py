@@ -8,7 +8,7 @@ from typing import Annotated
 
 from gradcli.cli.options import Model, ModelOptions, option
 from gradcli.cli.output import Destination, choice, view_for, write
-from gradcli.cli.process import preload, working
+from gradcli.cli.working import preload, working
 from gradcli.render.view import View
 from gradcli.report.disk import replacing, write_text
 

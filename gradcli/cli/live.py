@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gradcli.cli.process import preload, show_error
+from gradcli.cli.output import show_error
+from gradcli.cli.working import preload
 from gradcli.errors import GradcliError
 
 POLL_SECONDS = 0.02

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -101,6 +102,18 @@ def write(stream: TextIO, text: str) -> None:
     except BrokenPipeError:  # as under `| head`; the exit status stays the command's own
         with suppress(OSError, ValueError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def show_error(error: GradcliError) -> None:
+    from gradcli.render.terminal import Page
+
+    page = Page(view_for(sys.stderr))
+    page.paragraph(("error: ", "bold red"), error.message, indent=2)
+    for line in error.details:
+        page.paragraph("  ", line) if line.startswith("note") else page.line("  ", line)
+    if error.help:
+        page.paragraph(("  help: ", "bold green"), error.help)
+    write(sys.stderr, page.text())
 
 
 def exit_status(report: Report, fail_on: str) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from typing import Annotated
 
 import typer
@@ -38,8 +37,12 @@ def run(
 
     gradcli's own flags go before the script. The report goes to stderr.
     """
+    from gradcli.cli.progress import RunOutput
+    from gradcli.drive.schedule import Schedule
     from gradcli.launch.script import Script
     from gradcli.launch.supervisor import Supervisor
+    from gradcli.report.allow import Allowance
+    from gradcli.spec.model import Spec
 
     if not words:
         raise GradcliError(
@@ -47,8 +50,12 @@ def run(
         )
     view = rows.view(fail_on)
     destination.check()
-    script = Script(words, module)
-    command = shlex.join(["-m"] * module + words)
-    raise typer.Exit(
-        Supervisor(script, command, looking, destination, view, max_steps, trace_step).run()
+    spec = Spec(
+        watch=looking.watch or [],
+        activations=looking.activations,
+        values=looking.values,
+        verify=looking.verify,
+        allow=[Allowance(parameters=(glob,)) for glob in looking.allow or ()],
     )
+    script, schedule = Script(words, module), Schedule(trace_step, max_steps)
+    raise typer.Exit(Supervisor(script, spec, schedule, RunOutput(destination, view)).run())

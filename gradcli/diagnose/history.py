@@ -1,34 +1,172 @@
-"""One list of findings from the findings of many steps."""
+"""What became of one parameter: its status step by step, and each gradient on its way to an update.
+
+A gradient runs empty, pending, applied, empty. A backward on an applied one makes it stale, and to
+clear a pending one is waste.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gradcli.report.findings import identity
-from gradcli.report.model import Finding
+from gradcli.diagnose.cause import Cause
+from gradcli.facts.events import Learnable
+from gradcli.facts.stacks import Stack
+from gradcli.report.model import ParameterRow
+
+FIRST_SPANS, LAST_SPANS = 4, 12
 
 
-def over_steps(steps: list[list[Finding]]) -> list[Finding]:
-    """Each finding once, with the step where it first appeared."""
-    if len(steps) == 1:
-        return steps[0]
-    merged: dict[Hashable, Finding] = {}
-    spoilt = False
-    for number, findings in enumerate(steps):
-        for found in findings:
-            key = identity(found)
-            if spoilt and found.code == "non-finite":  # NaN weights spoil every later step
-                key = next(k for k, first in merged.items() if first.code == "non-finite")
-            first = merged.setdefault(key, replace(found, step=number))
-            first.last_step = number if number < len(steps) - 1 else None
-        spoilt |= any(found.code == "non-finite" for found in findings)
-    for found in merged.values():
-        if (
-            found.last_step is not None
-            and found.code in ("zero-gradient", "vanishing")
-            and not spoilt
-        ):
-            found.severity = "info"
-            found.notes.append(f"it was gone by step {found.last_step + 1}")
-    return list(merged.values())
+class Moment(NamedTuple):
+    step: int
+    stack: Stack
+    by_hand: bool = False
+
+
+@dataclass
+class Span:
+    """Observed steps in a row with one status, and the cause that most of them gave."""
+
+    status: str
+    first: int
+    last: int
+    steps: int = 0
+    cause: Cause | None = None
+    _weight: tuple[bool, bool] = (False, False)
+    _lead: int = 0
+
+    def vote(self, cause: Cause, due: bool) -> None:
+        """A cause with a line outweighs one without, and so does one from a step that updated."""
+        weight = bool(cause.stack), due
+        if weight < self._weight:
+            return
+        if self.cause and weight == self._weight:
+            self._lead += 1 if cause.key == self.cause.key else -1
+            if self._lead > 0 and cause.key != self.cause.key:
+                return
+        self._lead = max(self._lead, 1) if weight == self._weight else 1
+        self.cause, self._weight = cause, weight
+
+
+def extend(
+    spans: list[Span], step: int, status: str, cause: Cause | None, due: bool = True
+) -> None:
+    if not spans or spans[-1].status != status:
+        spans.append(Span(status, step, step))
+        del spans[FIRST_SPANS:-LAST_SPANS]
+    span = spans[-1]
+    span.steps += not span.steps or span.last != step
+    span.last = step
+    if cause:
+        span.vote(cause, due)
+
+
+@dataclass(eq=False)
+class Share:
+    """One backward pass's part in the gradients."""
+
+    made: Moment
+    names: list[str]
+    holders: int  # gradients that still contain it
+    used: bool = False
+    read: bool = False  # by the script, which may only have logged it
+    cleared: Stack = ()
+
+
+@dataclass(eq=False)
+class History:
+    of: Learnable
+    row: ParameterRow  # the latest
+    spans: list[Span] = field(default_factory=list)
+    statuses: Counter[str] = field(default_factory=Counter)  # of all observed steps
+    data: bool = False  # it is differentiated at, not learnt
+    like_input: bool = False
+    skipped_at_random: bool = False
+    used_at: Stack = ()
+    rebuilt: int = 0  # how many untrained tensors had this name before it
+    supplants: bool = False  # it took the name of one that an optimizer holds
+    passes: int = 0  # that gave it a gradient other than zeros
+    first: Moment | None = None  # the first of those
+    updates: int = 0  # optimizer steps that found a gradient
+    rates: tuple[float, float] | None = None  # the learning rate at the first and last of those
+    moved: bool = False
+    stale: Moment | None = None  # a backward that added to a gradient already applied
+    emptied: list[Moment] = field(default_factory=list)  # clearings that left an update nothing
+    # Its gradient as it stands:
+    pending: list[Share] = field(default_factory=list)
+    applied: bool = False
+    rewritten: bool = False
+    carried: Moment | None = None  # a backward has added to what was applied
+    cleared: Moment | None = None  # while it was pending
+
+    @property
+    def name(self) -> str:
+        return self.of.name
+
+    @property
+    def reached(self) -> bool:
+        """Some step gave it a gradient, if only of zeros."""
+        return bool(self.passes) or not self.statuses.keys() <= {"none", "frozen"}
+
+    def ends(self, status: str) -> Span | None:
+        """Its last span, if that has this status and a cause."""
+        last = self.spans[-1] if self.spans else None
+        return last if last and last.status == status and last.cause else None
+
+    def note(self, step: int, status: str, cause: Cause | None, due: bool = True) -> None:
+        """`due` is False where this step was another optimizer's turn."""
+        if status in ("none", "frozen") and self.reached and not due:
+            return
+        if cause or status in ("ok", "non-finite") or self.ends(status):
+            self.statuses[status] += 1
+            extend(self.spans, step, status, cause, due)
+
+    def receive(self, share: Share, kept: bool) -> None:
+        self.passes += 1
+        self.first = self.first or share.made
+        if kept:
+            if self.applied or self.carried:
+                self.carried, self.applied = share.made, False
+            self.pending, self.rewritten = [*self.pending[-15:], share], False
+
+    def use(self) -> None:
+        for share in self.pending:
+            share.used = True
+
+    def apply(self) -> None:
+        self.use()
+        if self.pending:
+            self.stale = self.stale or self.carried
+            self.pending, self.carried, self.applied = [], None, True
+
+    def optimize(self, rate: float) -> None:
+        if self.pending:
+            self.updates += 1
+            self.rates = (self.rates or (rate,))[0], rate
+            self.apply()
+        elif self.cleared and len(self.emptied) < 3:
+            self.emptied.append(self.cleared)
+        self.cleared = None
+
+    def clear(self, moment: Moment) -> list[Share]:
+        """Returns the backward passes of which this leaves nothing, before any use."""
+        wasted = []
+        for share in self.pending:
+            share.holders -= 1
+            if not share.holders and not share.used:
+                share.cleared = moment.stack
+                wasted.append(share)
+        cleared = moment if self.pending else self.cleared
+        self.forget()
+        self.cleared = cleared
+        return wasted
+
+    def forget(self) -> None:
+        self.pending, self.applied, self.carried, self.cleared = [], False, None, None
+
+    def restart(self) -> None:
+        """What came before the pending gradient was a trial, and no training."""
+        self.spans, self.statuses, self.passes = [], Counter(), len(self.pending)
+        self.cleared = None
+        self.first = self.pending[0].made._replace(step=0) if self.pending else None

@@ -1,16 +1,40 @@
-"""Divide a stream of backward passes and updates into steps, and keep their gradients."""
+"""One step of a run while it lasts, and the bounded record of those that have ended."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gradcli.drive.schedule import ALWAYS_TRACED, MOST_TRACED, Schedule
-from gradcli.facts.events import OptimizerRecord
-from gradcli.launch.script import StepLimit
+from gradcli.diagnose.cause import Cause
+from gradcli.diagnose.history import History
+from gradcli.facts.events import OptimizerInfo
 from gradcli.report.model import ParameterRow, Step, TensorRow, total_norm
 
-MOST_ROWS = 20_000
+FEWEST_KEPT, MOST_KEPT, MOST_PINNED, MOST_ROWS = 30, 200, 20, 20_000
+VAGUE = ("no-gradient", "unused", "dead-end")
+"""Of the causes that several backward passes give, these say least, in this order."""
+
+
+class Outcome(NamedTuple):
+    row: ParameterRow
+    cause: Cause | None = None
+    phase: int = 0  # how many optimizers had stepped before
+
+    def then(self, later: Outcome) -> Outcome:
+        """What two backward passes amount to, as if their losses had been added."""
+        if bool(self.row.grad) != bool(later.row.grad):
+            return self if self.row.grad else later
+        same = self.row.status == later.row.status
+        if same and self.cause and (later.cause is None or self._rank > later._rank):
+            return later._replace(cause=self.cause, phase=self.phase)
+        return later
+
+    @property
+    def _rank(self) -> tuple[int, int, bool]:
+        assert self.cause
+        code = self.cause.code
+        return self.phase, (*VAGUE, code).index(code), bool(self.cause.stack)
 
 
 @dataclass
@@ -18,80 +42,55 @@ class OpenStep:
     number: int
     passes: int = 0
     unapplied: int = 0  # passes since the last update
-    stepped: set[OptimizerRecord] = field(default_factory=set)
-    ended: bool = False  # its gradients were cleared, or applied by hand
+    stepped: set[OptimizerInfo] = field(default_factory=set)
+    ended: bool = False  # since the last backward, gradients were cleared or applied by hand
     traced: bool = False
     overflowed: bool = False  # under a GradScaler
     notable: bool = False  # never thinned out of the report
     loss: float | None = None
-    latest: dict[str, ParameterRow] = field(default_factory=dict)  # after the last backward
-    applied: dict[str, ParameterRow] = field(default_factory=dict)  # as each update found them
+    latest: dict[History, Outcome] = field(default_factory=dict)  # after the last backward
+    applied: dict[History, Outcome] = field(default_factory=dict)  # as each update found them
+    scale: dict[int, Cause | None] = field(default_factory=dict)  # by phase
     tensors: list[TensorRow] = field(default_factory=list)
 
-    def add(self, loss: float | None, rows: list[ParameterRow], tensors: list[TensorRow]) -> None:
-        """Take in a backward pass. A parameter that it did not reach keeps its row."""
-        self.latest = {r.name: r if r.grad else self.latest.get(r.name, r) for r in rows}
+    def add(
+        self, loss: float | None, outcomes: dict[History, Outcome], tensors: list[TensorRow]
+    ) -> None:
+        earlier = self.latest
+        self.latest = {
+            h: earlier[h].then(new) if h in earlier else new for h, new in outcomes.items()
+        }
         if loss is not None and not self.stepped:
             self.loss = (self.loss or 0.0) + loss
         leaves = {row.name for row in tensors if row.is_leaf}
         self.tensors = [row for row in self.tensors if not (row.is_leaf and row.name in leaves)]
-        earlier = Counter(row.name for row in self.tensors)
+        seen = Counter(row.name for row in self.tensors)
         for row in tensors:
-            row.occurrence += earlier[row.name]
+            row.occurrence += seen[row.name]
         self.tensors += tensors
 
     def record(self) -> Step | None:
-        rows = list((self.latest | self.applied).values())
-        if not rows and not self.tensors:
+        if not (self.latest or self.tensors):
             return None
+        rows = list({h.name: each.row for h, each in (self.latest | self.applied).items()}.values())
         return Step(self.number, self.loss, total_norm(rows), rows, self.tensors)
 
 
-class Steps:
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self.open = OpenStep(0)
-        self.gradientless: set[str] = set()  # parameters that went without in some step
-        self._closed: list[Step] = []
-        self._pinned = set(range(ALWAYS_TRACED))
-        self._last_round: set[OptimizerRecord] = set()
-        self._traced = 0
+class Record:
+    """The steps that a report shows: all, or the first, the notable and an even spread."""
 
-    @property
-    def count(self) -> int:
-        return self.open.number + bool(self.open.passes)
+    def __init__(self, bounded: bool) -> None:
+        self.steps: list[Step] = []
+        self._bounded = bounded
+        self._pinned = set(range(MOST_PINNED // 2))
 
-    @property
-    def traced(self) -> int:
-        return self._traced + self.open.traced
-
-    def recorded(self) -> list[Step]:
-        return self._closed + list(filter(None, [self.open.record()]))
-
-    def round_is_over(self, due: set[OptimizerRecord]) -> bool:
-        """With several optimizers, as in a GAN, a step is one round of them all.
-
-        `due` are those that the next backward feeds, where that is known.
-        """
-        return bool(self.open.stepped) and self.open.stepped >= (due or self._last_round)
-
-    def advance(self) -> None:
-        ended = self.open
-        if step := ended.record():
-            self.gradientless.update(row.name for row in step.parameters if row.status == "none")
-            self._keep(step, pin=ended.notable or ended.number == self.schedule.trace_step)
-        self._traced += ended.traced
-        self._last_round, self.open = ended.stepped, OpenStep(ended.number + 1)
-        if self.open.number == self.schedule.max_steps:
-            raise StepLimit
-
-    def _keep(self, step: Step, pin: bool) -> None:
-        self._closed.append(step)
-        if pin and len(self._pinned) < 2 * ALWAYS_TRACED:
+    def keep(self, step: Step, pin: bool) -> None:
+        self.steps.append(step)
+        if pin and len(self._pinned) < MOST_PINNED:
             self._pinned.add(step.step)
         room = MOST_ROWS // (len(step.parameters) + len(step.tensors))
-        if len(self._closed) > max(3 * ALWAYS_TRACED, min(2 * MOST_TRACED, room)):
+        if self._bounded and len(self.steps) > max(FEWEST_KEPT, min(MOST_KEPT, room)):
             # Drop the step whose neighbours are closest, which keeps the rest evenly spread.
-            numbers = [each.step for each in self._closed]
+            numbers = [each.step for each in self.steps]
             loose = [i for i in range(1, len(numbers) - 1) if numbers[i] not in self._pinned]
-            del self._closed[min(reversed(loose), key=lambda i: numbers[i + 1] - numbers[i - 1])]
+            del self.steps[min(reversed(loose), key=lambda i: numbers[i + 1] - numbers[i - 1])]

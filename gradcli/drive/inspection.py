@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import gc
-import random
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from gradcli.diagnose.history import over_steps
-from gradcli.diagnose.passes import diagnose, needs_probes
+from gradcli.diagnose.judge import findings
+from gradcli.diagnose.passes import needs_probes
 from gradcli.diagnose.passes.watched import tensor_rows
+from gradcli.diagnose.timeline import Timeline
 from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
 from gradcli.errors import GradcliError
-from gradcli.facts.trace import Parameter, Trace
+from gradcli.facts import events
+from gradcli.facts.trace import Trace
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job, blamed_on, load_job
 from gradcli.load.optimizers import load_optimizer
 from gradcli.load.usercode import forgetting_imports, users_errors
+from gradcli.loop.changes import Changes
+from gradcli.replay.chance import chance_steers, retry
 from gradcli.replay.eager import eagerly
-from gradcli.replay.state import ModelState, left_as_found
-from gradcli.report.allow import apply_allowances
+from gradcli.replay.snapshot import Snapshot, rerun
+from gradcli.replay.verify import verify
 from gradcli.report.dump import DumpWriter
-from gradcli.report.model import Finding, ParameterRow, Report, Step, total_norm
-from gradcli.runtime import inventory, nest, private
+from gradcli.report.model import Report, Step, total_norm
+from gradcli.runtime import nest, private
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.stats import as_array
 from gradcli.spec.model import Spec
@@ -36,7 +39,6 @@ from gradcli.trace.recorder import Recorder
 
 Progress = Callable[[str], None]
 
-RETRIES = 32
 NOT_ON_META = (
     "on the meta device there are no numbers, so only missing gradients were checked: "
     "not zero-gradient, non-finite, vanishing, exploding or wrong-backward"
@@ -86,19 +88,26 @@ class Inspection:
         self.dump, self.dump_steps = dump, dump_steps
         self.on_meta = job.device.type == "meta"
         self.passes = Passes(job, recorder, keep_gradients=bool(dump or job.spec.steps))
-        self.lucky: set[str] = set()
-        self.retried: set[str] = set()
+        self.timeline = Timeline(bounded=False)
+        self._learnables: dict[str, events.Learnable] = {}
+        self._changes = Changes()
+        self._unverified: list[str] = []
         if self.on_meta and (dump or self.spec.steps):
             raise GradcliError(
                 "the meta device has no numbers to train on or save", "use --device cpu"
             )
 
     def report(self) -> Report:
-        spec = self.spec
+        spec, timeline = self.spec, self.timeline
         with blamed_on(spec, "optimizer"):
             optimizer = load_optimizer(spec.optimizer, self.model) if spec.steps else None
-        steps: list[Step] = []
-        findings: list[list[Finding]] = []
+        steps, steered, info = [], False, events.OptimizerInfo()
+        if optimizer:
+            timeline.advance(events.OptimizerMade(info))
+        for entry in self.passes.entries:
+            held = [info] if optimizer and entry.tensor.requires_grad else []
+            learnable = events.Learnable(entry.name, "", entry.classes, given=True, optimizers=held)
+            self._learnables[entry.name] = learnable
         for number, batch in zip(range(spec.steps + 1), self.job.batches):
             self.progress(
                 f"step {number} of {spec.steps}" if spec.steps else "forward and backward"
@@ -106,13 +115,16 @@ class Inspection:
             if number == 0:
                 source = self._source(batch)
             with collector_paused():
-                step, facts = self._step(number, batch)
-                findings.append(diagnose(facts))
+                step, trace = self._step(number, batch)
             steps.append(step)
-            if facts.failure:
+            steered |= trace.chance
+            if trace.failure:
                 break
             if optimizer and number < spec.steps:
-                self._update(optimizer, batch, step.loss)
+                self._update(optimizer, info, batch, step.loss)
+        timeline.advance(events.End(finished=not trace.failure))
+        if steered and not trace.failure and not self.on_meta:
+            self._retry(batch)
 
         source["loss"] = self.passes.objective.description
         if optimizer:
@@ -120,128 +132,107 @@ class Inspection:
         return Report(
             source,
             steps,
-            apply_allowances(over_steps(findings), spec.allow, steps[-1].parameters),
-            self._skipped(facts, batch),
+            findings(timeline, spec.allow),
+            self._skipped(trace, batch),
             complete=not self.recorder.tracer.guard.faults,
-            backward_raised=facts.failure is not None,
+            backward_raised=trace.failure is not None,
         )
 
     def _step(self, number: int, batch: Batch) -> tuple[Step, Trace]:
-        before = ModelState(self.model)
-        facts = self._observe(batch, before)
-        rows = [parameter.row for parameter in facts.parameters[: len(self.passes.entries)]]
+        before = Snapshot(self.model)
+        trace = self._observe(batch, before)
+        trace.chance = bool(trace.with_status("none")) and chance_steers(trace, before)
+        trace.disagreements, skipped = verify(self.recorder.functions.take_calls())
+        self._unverified += skipped
+        for parameter in trace.parameters[len(self.passes.entries) :]:  # inputs
+            self._learnables.setdefault(
+                parameter.name, events.Learnable(parameter.name, given=True)
+            )
+        self.timeline.advance(events.BackwardStarts())
+        self.timeline.advance(
+            events.Backward(trace, {self._learnables[p.name]: p.row for p in trace.parameters})
+        )
+
+        rows = [parameter.row for parameter in trace.parameters[: len(self.passes.entries)]]
+        step = Step(
+            number, trace.loss, total_norm(rows), rows, tensor_rows(trace, self.spec.passes)
+        )
         if self.dump and (self.dump_steps is None or number in self.dump_steps):
             for entry in self.passes.entries:
                 if entry.tensor.grad is not None:
                     self.dump.add(entry.name, number, as_array(entry.tensor.grad))
-        step = Step(
-            number, facts.loss, total_norm(rows), rows, tensor_rows(facts, self.spec.passes)
-        )
-        facts.disagreements = self.recorder.disagreements()
-        if not facts.failure and not self.on_meta:
+        if not trace.failure and not self.on_meta:
             self._differentiate_inputs(step, batch, before)
-            facts.lucky = self._retry(facts, batch, before)
-        elif facts.failure and self._chance_steers(facts, before):  # no retry can tell
-            facts.lucky = frozenset(parameter.name for parameter in facts.parameters)
-        return step, facts
+        return step, trace
 
-    def _observe(self, batch: Batch, before: ModelState) -> Trace:
+    def _observe(self, batch: Batch, before: Snapshot) -> Trace:
         """Trace lightly, and look closer only if there is something to explain."""
         lazy = any(nn.parameter.is_lazy(entry.tensor) for entry in self.passes.entries)
-        probed = lazy or self.spec.steps > 0  # a replay would differ, or disturb the training
-        facts = self._first_pass(batch, before, probed)
-        if needs_probes(facts) and not probed:
+        probed = lazy or self.spec.steps > 0  # a replay would differ, or cost each step twice
+        trace = self._first_pass(batch, before, probed)
+        if needs_probes(trace) and not probed:
             self.progress("running again to find the cause")
-            before.restore()
-            with suppress(GradcliError):  # a model with hidden state need not run twice alike
-                again = _with_inputs(self.passes.traced(batch, probed=True))
-                if _outcome(again) == _outcome(facts):
-                    return again
-        return facts
+            again = rerun(before, lambda: self.passes.traced(batch, probed=True))
+            if again and _outcome(again) == _outcome(trace):  # hidden state can make them differ
+                return again
+        return trace
 
-    def _first_pass(self, batch: Batch, before: ModelState, probed: bool) -> Trace:
+    def _first_pass(self, batch: Batch, before: Snapshot, probed: bool) -> Trace:
         # Libraries avoid reading values from fake tensors; some ops take only plain meta ones.
         self.passes.fake = self.on_meta
         try:
-            return _with_inputs(self.passes.traced(batch, probed))
+            return self.passes.traced(batch, probed)
         except GradcliError:
             if not self.on_meta:
                 raise
         before.restore()
         self.passes.fake = False
-        return _with_inputs(self.passes.traced(batch, probed))
+        return self.passes.traced(batch, probed)
 
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """For extra passes, which must leave the training as it would have been."""
-        with left_as_found(self.model), suppress(GradcliError, RuntimeError):
-            yield
+    def _retry(self, batch: Batch) -> None:
+        starved = (e for e in self.passes.entries if self.timeline.named[e.name].ends("none"))
+        if missing := {entry.name: entry.tensor for entry in starved}:
+            self.progress("retrying for branches that are skipped at random")
+            found = retry(self.model, lambda: self.passes.untraced(batch), missing)
+            self.timeline.advance(events.Retry(found))
 
-    def _retry(self, facts: Trace, batch: Batch, before: ModelState) -> frozenset[str]:
-        """Find the parameters that were skipped by chance, as under layer drop."""
-        missing = {parameter.name for parameter in facts.with_status("none")} - self.retried
-        self.retried |= missing
-        if missing and self._chance_steers(facts, before):
-            with self._aside():
-                for attempt in range(RETRIES):
-                    self.progress(
-                        f"retrying for branches that are skipped at random ({attempt + 1})"
-                    )
-                    self.passes.untraced(batch)
-                    self.lucky |= {
-                        e.name for e in self.passes.entries if e.tensor.grad is not None
-                    } & missing
-                    if missing <= self.lucky:
-                        break
-        return frozenset(self.lucky)
-
-    def _chance_steers(self, facts: Trace, before: ModelState) -> bool:
-        generators = (random.Random, numpy.random.Generator, numpy.random.RandomState)
-        held = (
-            value
-            for module in self.model.modules()
-            for value in inventory.attributes(module).values()
-        )
-        return (
-            before.random.python_drew()
-            or any(escape.random for escape in facts.escapes)
-            or any(isinstance(value, generators) for value in held)
-        )
-
-    def _differentiate_inputs(self, step: Step, batch: Batch, before: ModelState) -> None:
+    def _differentiate_inputs(self, step: Step, batch: Batch, before: Snapshot) -> None:
         """A watched input needs `requires_grad`. That can hide a bug, so it gets its own pass."""
         wanted = {row.name: row for row in step.tensors if row.kind == "input" and not row.grad}
-        plain = batch.tensors(self.model).items()
-        ids = {
-            id(t)
-            for name, t in plain
-            if name in wanted and nest.is_floating(t) and not t.requires_grad
-        }
+        inputs = [tensor for name, tensor in batch.tensors(self.model).items() if name in wanted]
+        ids = {id(t) for t in inputs if nest.is_floating(t) and not t.requires_grad}
         if not ids:
             return
 
         def switched(tensor: Tensor) -> Tensor:
             return tensor.detach().requires_grad_(id(tensor) in ids or tensor.requires_grad)
 
-        with self._aside():
-            before.restore()
-            args, kwargs = private.map_tensors(switched, (batch.args, batch.kwargs))
-            again = Batch(args, kwargs, batch.target)
-            for row in tensor_rows(self.passes.traced(again, probed=False), self.spec.passes):
-                if row.kind == "input" and row.name in wanted:
-                    row.notes.append(
-                        "it does not require a gradient; a second pass turned that on for this row"
-                    )
-                    step.tensors[step.tensors.index(wanted[row.name])] = row
+        args, kwargs = private.map_tensors(switched, (batch.args, batch.kwargs))
+        again = rerun(before, lambda: self.passes.traced(Batch(args, kwargs, batch.target), False))
+        for row in tensor_rows(again, self.spec.passes) if again else ():
+            if row.kind == "input" and row.name in wanted:
+                row.notes.append(
+                    "it does not require a gradient; a second pass turned that on for this row"
+                )
+                step.tensors[step.tensors.index(wanted[row.name])] = row
 
-    def _update(self, optimizer: torch.optim.Optimizer, batch: Batch, loss: float | None) -> None:
+    def _update(
+        self, optimizer: Optimizer, info: events.OptimizerInfo, batch: Batch, loss: float | None
+    ) -> None:
         evaluated = [torch.tensor(loss or 0.0, dtype=torch.float64)]
 
         def closure() -> Any:  # the first evaluation has been made; L-BFGS asks for more
             return evaluated.pop() if evaluated else self.passes.untraced(batch)
 
+        tensors = {self._learnables[entry.name]: entry.tensor for entry in self.passes.entries}
+        still = {e: t for e, t in tensors.items() if not self.timeline.named[e.name].moved}
+        self._changes.follow(still)
+        rate = float(optimizer.defaults.get("lr") or 0)
+        self.timeline.advance(events.Apply(info, dict.fromkeys(tensors, rate)))
         with users_errors("the optimizer's step"):
             optimizer.step(closure)
+        self.timeline.advance(events.Update(info, (), tensors, self._changes.look(still).moved))
+        self.timeline.advance(events.Clear(tensors))
 
     def _source(self, batch: Batch) -> dict[str, Any]:
         spec = self.spec
@@ -259,8 +250,8 @@ class Inspection:
         }
         return source | provenance()
 
-    def _skipped(self, facts: Trace, batch: Batch) -> list[str]:
-        notes = [*self.job.notes, *self.recorder.skipped]
+    def _skipped(self, trace: Trace, batch: Batch) -> list[str]:
+        notes = [*self.job.notes, *self._unverified]
         notes += [
             f"an observer failed, so causes may be missing: {f}"
             for f in self.recorder.tracer.guard.faults
@@ -269,9 +260,9 @@ class Inspection:
             notes.append(NOT_ON_META)
         if self.job.compiled or any(map(private.is_compiled, self.model.modules())):
             notes.append("`torch.compile` was switched off: the model was inspected eagerly")
-        if any(value.op == "TorchScript" for value in facts.values):
+        if any(value.op == "TorchScript" for value in trace.values):
             notes.append("TorchScript code was not traced inside; its gradients are still measured")
-        if not self.spec.verify and any(v.opaque and v.op.endswith(".apply") for v in facts.values):
+        if not self.spec.verify and any(v.opaque and v.op.endswith(".apply") for v in trace.values):
             notes.append("custom backward functions were not checked; --verify does that")
         objective = self.passes.objective
         ignored = self.spec.target is not None or (batch.target is not None and objective.projected)
@@ -281,7 +272,7 @@ class Inspection:
             self.job.loss.function.parameters()
         ):
             notes.append("the loss has parameters of its own, which were not checked")
-        if facts.failure:
+        if trace.failure:
             notes.append("backward raised, so the gradients are incomplete and were not judged")
         return notes
 
@@ -298,17 +289,5 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _with_inputs(facts: Trace) -> Trace:
-    """Judge an input's gradient like a parameter's if it is NaN, or if nothing else has one."""
-    inputs = [row for row in facts.watched if row.kind == "input" and row.value.live]
-    nothing = not facts.parameters and not any(row.grad for row in inputs)
-    for row in inputs:
-        status = row.grad.status if row.grad else "none"
-        if nothing or status == "non-finite":
-            as_row = ParameterRow(row.name, list(row.value.shape), "", status, row.grad)
-            facts.parameters.append(Parameter(as_row, row.value))
-    return facts
-
-
-def _outcome(facts: Trace) -> tuple[Any, ...]:
-    return facts.failure and facts.failure.message[:60], [p.row.status for p in facts.parameters]
+def _outcome(trace: Trace) -> tuple[Any, ...]:
+    return trace.failure and trace.failure.message[:60], [p.row.status for p in trace.parameters]

@@ -17,7 +17,7 @@ from gradcli.load.hints import forward_error
 from gradcli.load.job import Job
 from gradcli.load.losses import Objective
 from gradcli.load.python import Function
-from gradcli.report.model import GradStats
+from gradcli.report.model import GradStats, ParameterRow
 from gradcli.runtime import inventory, nest, private
 from gradcli.runtime.inventory import Entry
 from gradcli.runtime.stats import measure
@@ -81,10 +81,10 @@ class Passes:
     def traced(self, batch: Batch, probed: bool) -> Trace:
         self.clear(batch)
         for _ in range(self.job.spec.passes):
-            facts = self._once(batch.fresh(), probed)
-            if facts.failure:
+            trace = self._once(batch.fresh(), probed)
+            if trace.failure:
                 break
-        return facts
+        return trace
 
     def traced_forward(self, batch: Batch) -> tuple[Any, dict[Value, str], dict[Value, str]]:
         """The output, and the names of the input and output values. Tracing must be on."""
@@ -122,22 +122,23 @@ class Passes:
 
         root = objective.roots[0]
         loss = None if objective.vectors or private.has_no_data(root) else root.item()
-        facts = recorder.facts(objective.roots, loss, self._parameters(early))
-        facts.inputs, facts.outputs, facts.forward_end = inputs, outputs, forward_end
+        trace = recorder.trace(objective.roots, loss, self._parameters(early))
+        trace.inputs, trace.outputs, trace.forward_end = inputs, outputs, forward_end
         if objective.from_number:  # the last number taken out of a tensor is the likeliest
-            facts.roots[0].sources = tuple(facts.escapes[-1:])
+            trace.roots[0].sources = tuple(trace.escapes[-1:])
         if isinstance(self.job.model, Function):  # which cannot register what it uses
-            facts.forward_end = 0
-        facts.failure, facts.projected = failure, objective.projected
-        facts.training = self.job.model.training
-        facts.strays = [stray for entry in self._strays() if (stray := recorder.stray(entry))]
+            trace.forward_end = 0
+        trace.failure, trace.projected = failure, objective.projected
+        trace.has_graph = any(root.requires_grad for root in objective.roots)
+        trace.training = self.job.model.training
+        trace.strays = [stray for entry in self._strays() if (stray := recorder.stray(entry))]
         self.objective = replace(objective, roots=[], vectors=None)
-        if not (facts.parameters or facts.strays or any(value.live for value in facts.values)):
+        if not (trace.parameters or trace.strays or any(value.live for value in trace.values)):
             raise GradcliError(
                 "the model has no parameters, and no input requires a gradient",
                 "pass a model that can learn, or give an input `requires_grad: true`",
             )
-        return facts
+        return _with_inputs(trace)
 
     @contextmanager
     def _measuring_early(self) -> Iterator[dict[int, GradStats]]:
@@ -149,7 +150,7 @@ class Passes:
                 early[id(tensor)], tensor.grad = measure([tensor.grad])[0], None
 
         # A custom function may run a backward of its own, and add to a gradient twice.
-        final = self.job.spec.passes == 1 and not self.recorder.custom_functions
+        final = self.job.spec.passes == 1 and not self.recorder.functions.used
         sized = [e.tensor for e in self.entries if not torch.nn.parameter.is_lazy(e.tensor)]
         large = [tensor for tensor in sized if tensor.requires_grad and tensor.numel() >= LARGE]
         worthwhile = sum(tensor.numel() for tensor in large) >= MANY
@@ -184,3 +185,15 @@ def _backward(objective: Objective, retain: bool) -> None:
     if pairs:
         roots, vectors = map(list, zip(*pairs))
         torch.autograd.backward(roots, vectors, retain_graph=retain)
+
+
+def _with_inputs(trace: Trace) -> Trace:
+    """Judge an input's gradient like a parameter's if it is NaN, or if nothing else has one."""
+    inputs = [row for row in trace.watched if row.kind == "input" and row.value.live]
+    nothing = not trace.parameters and not any(row.grad for row in inputs)
+    for row in inputs:
+        status = row.grad.status if row.grad else "none"
+        if nothing or status == "non-finite":
+            as_row = ParameterRow(row.name, list(row.value.shape), "", status, row.grad)
+            trace.parameters.append(Parameter(as_row, row.value))
+    return trace

@@ -8,42 +8,44 @@ MOST_TRACED_PASSES = 400
 MOST_OPS_IN_A_PASS = 300_000  # past this, as in a long evaluation, tracing waits for a backward
 OPS_BUDGET = 30_000  # beyond the first steps, tracing goes on only while it has been cheap
 ELEMENTS_BUDGET = 50_000_000
-AUDIT_EVERY = 1000
-MOST_EXTRA_AUDITS = 20
-AUDIT_LENGTH = 3  # it takes two updates and a backward to see a stale gradient
-MOST_AUDITED_PASSES = 1000  # in one step, for a loop that never updates
+MEASURE_EVERY = 1000
+MEASURED_IN_A_ROW = 3  # it takes two updates and a backward to see a stale gradient
+MOST_EXTRA = 20
+MOST_MEASURED_PASSES = 1000  # in one step, for a loop that never updates
+
+
+class StepLimit(BaseException):
+    """Stops the script at `--max-steps`. Its `except Exception` blocks must not catch this."""
 
 
 class Schedule:
-    """A traced step records every op. An audited one measures and follows every gradient.
+    """A traced step records every op. A measured one follows every gradient to its update.
     Any other is only checked for NaN and Inf."""
 
     def __init__(self, trace_step: int | None, max_steps: int | None) -> None:
         self.trace_step, self.max_steps = trace_step, max_steps
         self.traced_until = ALWAYS_TRACED
-        self.extra_audits: list[range] = []
+        self.extra, self.extras = range(0), 0
         self.passes = self.ops = self.elements = 0
 
     def spend(self, step: int, ops: int, elements: int) -> None:
-        self.passes, self.ops, self.elements = (
-            self.passes + 1,
-            self.ops + ops,
-            self.elements + elements,
-        )
+        self.passes += 1
+        self.ops += ops
+        self.elements += elements
         if self.ops < OPS_BUDGET and self.elements < ELEMENTS_BUDGET:
             self.traced_until = min(max(self.traced_until, step + 2), MOST_TRACED)
 
-    def wants_tracing(self, step: int) -> bool:
+    def traces(self, step: int) -> bool:
         """After a backward in `step`: the next forward belongs to it, or to the one after."""
         early = step < self.traced_until and self.passes < MOST_TRACED_PASSES
         return early or self.trace_step in (step, step + 1)
 
-    def audit_after(self, step: int) -> None:
+    def measure_after(self, step: int) -> None:
         """Something has changed, as when a layer is replaced or unfrozen."""
-        if len(self.extra_audits) < MOST_EXTRA_AUDITS:
-            self.extra_audits.append(range(step + 1, step + 1 + AUDIT_LENGTH))
+        if self.extras < MOST_EXTRA:
+            self.extra, self.extras = range(step + 1, step + 1 + MEASURED_IN_A_ROW), self.extras + 1
 
-    def audits(self, step: int, passes: int) -> bool:
-        sampled = step % AUDIT_EVERY < AUDIT_LENGTH or step + 1 == self.max_steps
-        sampled = sampled or (bool(self.extra_audits) and step in self.extra_audits[-1])
-        return (step < self.traced_until or sampled) and passes < MOST_AUDITED_PASSES
+    def measures(self, step: int, passes: int) -> bool:
+        sampled = step % MEASURE_EVERY < MEASURED_IN_A_ROW or step + 1 == self.max_steps
+        wanted = sampled or step < self.traced_until or step in self.extra
+        return wanted and passes < MOST_MEASURED_PASSES

@@ -1,1 +1,1 @@
-"""What `capture` observes and `diagnose` reads: plain records that hold no tensor."""
+"""What observers record and `diagnose` reads: plain data that holds no tensor."""

@@ -1,65 +1,133 @@
-"""The facts of a training run."""
+"""What happens in a training run, as every driver tells it to the timeline."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from gradcli.facts.trace import Stack, Trace, Value
+from gradcli.facts.stacks import Stack
+from gradcli.facts.trace import Trace, Value
+from gradcli.report.model import GradStats, ParameterRow
 
 
 @dataclass(eq=False)
-class OptimizerRecord:
-    created: Stack
-    order: int  # of creation, on the same clock as `Career.order`
-    steps: int = 0
-    stepped: Stack = ()
+class OptimizerInfo:
+    """Optimizers that share a parameter group, as SAM does with its base, count as one."""
+
+    created: Stack = ()
+    order: int = 0  # of creation, on the same clock as `Learnable.order`
     scheduler: Stack = ()
 
 
-class Event(NamedTuple):
-    step: int
-    stack: Stack
+@dataclass(eq=False)
+class Learnable:
+    """A parameter, or any other tensor that collects a `.grad`."""
+
+    name: str
+    model: str | None = ""  # the root module that holds it; None for a bare tensor
+    modules: tuple[tuple[str, str], ...] = ()  # the path and class of each module above it
+    assigned: Stack = ()
+    order: int = 0
+    built_in_forward: bool = False
+    given: bool = False  # the user named its model to gradcli
+    optimizers: list[OptimizerInfo] = field(default_factory=list)
+    training: bool = True  # its model is in train mode
+    awaited: bool = False  # DDP waits for its gradient in this pass
+    probed: bool = False  # `autograd.grad` was asked for its gradient, as of an input
+
+
+@dataclass
+class OptimizerMade:
+    optimizer: OptimizerInfo
+
+
+@dataclass
+class BackwardStarts:
+    feeds: Collection[OptimizerInfo] = ()  # whose parameters it will reach, where that is known
+
+
+@dataclass
+class Backward:
+    """A backward pass whose gradients were measured. One that it did not touch has no `grad`."""
+
+    trace: Trace
+    rows: Mapping[Learnable, ParameterRow]
+    stack: Stack = ()
+    scale: float | None = None  # a GradScaler's
+    kept: bool = True  # the gradients stay in `.grad`
+    unasked: Collection[Learnable] = ()  # it was not meant to give these a gradient
+
+
+@dataclass
+class Gap:
+    """A backward pass that was only checked for NaN and Inf."""
+
+    finite: bool = True
+    kept: bool = True
+    revived: Collection[Learnable] = ()  # they have a gradient, and had none when last measured
+
+
+@dataclass
+class Clear:
+    """Gradients became None or zero."""
+
+    parameters: Collection[Learnable]
+    stack: Stack = ()
     by_hand: bool = False  # not through `zero_grad`
 
 
-@dataclass(eq=False)
-class Career:
-    """What became of one parameter over the closely observed steps of a training run."""
+@dataclass
+class Rewrite:
+    """Something other than backward changed these gradients, as clipping does."""
 
-    name: str
-    dtype: str
-    model: str | None  # the root module that holds it; None for a bare tensor
-    assigned: Stack
-    order: int
-    optimizers: list[OptimizerRecord] = field(default_factory=list)
-    training: bool = True  # its model is in train mode
-    data: bool = False  # a tensor that is differentiated at, not learnt
-    rebuilt: int = 0  # how many untrained tensors had this name before it
-    supplants: bool = False  # it took the name of one that an optimizer holds
-    reached: bool = False  # a backward pass gave it a gradient, if only of zeros
-    passes: int = 0  # that gave it a gradient other than zeros
-    first: Event | None = None  # the first of those
-    updates: int = 0  # optimizer steps that found a gradient
-    rates: tuple[float, float] | None = None  # the learning rate at the first and last of those
-    moved: bool = False
-    stale: Event | None = None  # a backward that added to a gradient already applied
-    emptied: list[Event] = field(default_factory=list)  # clearings that left an update nothing
+    parameters: Collection[Learnable]
+    assigned: Mapping[Learnable, GradStats] = field(default_factory=dict)  # that no backward made
 
 
-class Waste(NamedTuple):
-    """A backward pass whose gradients were all cleared unused."""
+@dataclass
+class Read:
+    """The script read a gradient. None stands for that of an input or an activation."""
 
-    step: int
-    cleared: Stack
-    backward: Stack
-    names: list[str]
+    parameter: Learnable | None
+    made: Stack = ()  # of an activation
 
 
-class GradRead(NamedTuple):
-    """A script read `.grad` of a computed tensor, and got None."""
+@dataclass
+class Write:
+    """Weights changed, and not through an optimizer."""
 
-    step: int
+    parameters: Collection[Learnable]
+
+
+@dataclass
+class Gone:
+    """These tensors no longer exist."""
+
+    parameters: Collection[Learnable]
+
+
+@dataclass
+class Apply:
+    """An optimizer takes up the gradients. With a closure, that happens several times a step."""
+
+    optimizer: OptimizerInfo
+    rates: Mapping[Learnable, float] = field(default_factory=dict)  # empty in a gap
+
+
+@dataclass
+class Update:
+    """An optimizer's step has ended, or a GradScaler has skipped it."""
+
+    optimizer: OptimizerInfo
+    stack: Stack = ()
+    holds: Collection[Learnable] = ()  # empty in a gap
+    moved: Collection[Learnable] = ()
+
+
+@dataclass
+class EmptyRead:
+    """The script needed `.grad` of a computed tensor, which has none."""
+
     name: str
     value: Value
     stack: Stack
@@ -67,24 +135,50 @@ class GradRead(NamedTuple):
     after: Trace | None  # the latest backward pass since the tensor was made
 
 
-class Bypass(NamedTuple):
+@dataclass
+class Bypass:
     """A direct call of `forward` on a module that has hooks."""
 
-    step: int
     module: str
     stack: Stack
 
 
 @dataclass
-class Loop:
-    """A training run so far."""
+class Retry:
+    """In further passes with other random numbers, these parameters got a gradient."""
 
-    careers: list[Career]
-    optimizers: list[OptimizerRecord]
-    wasted: list[Waste]
-    reads: list[GradRead]
-    bypasses: list[Bypass]
-    gradientless: set[str]  # parameters that had no gradient in some step
-    traced_steps: int
-    finished: bool  # the script ended without an error
-    cut_short: bool  # by a step limit
+    names: Collection[str]
+
+
+@dataclass
+class Rerun:
+    """A pass was run again where it could be traced, as compiled code cannot."""
+
+    trace: Trace
+
+
+@dataclass
+class End:
+    finished: bool = True  # without an error
+    cut_short: bool = False  # by a step limit
+    with_nan: Collection[Learnable] = ()  # weights that hold NaN
+
+
+Event = (
+    OptimizerMade
+    | BackwardStarts
+    | Backward
+    | Gap
+    | Clear
+    | Rewrite
+    | Read
+    | Write
+    | Gone
+    | Apply
+    | Update
+    | EmptyRead
+    | Bypass
+    | Retry
+    | Rerun
+    | End
+)

@@ -1,4 +1,4 @@
-"""What the tracer must know about particular ops."""
+"""The one table of what particular ops do. Any other op is known only by how it behaves."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# For the tracer, under their exact names.
+
 ESCAPES = _names(
     "item tolist numpy __array__ __float__ __int__ __index__ __bool__ __complex__ __dlpack__ "
     "is_nonzero equal allclose"
@@ -17,6 +19,8 @@ ESCAPES = _names(
 """Turn a tensor into Python or NumPy data."""
 
 DISCRETE_ESCAPES = _names("__int__ __index__ __bool__ is_nonzero equal allclose")
+
+PRINTS = _names("__repr__ __format__")
 
 ALIASES = _names("detach data Parameter Variable")
 """Give a tensor with the same memory and no history."""
@@ -43,16 +47,60 @@ RANDOM = _names(
 DROP_ARGUMENTS = _names("l1_loss chain_matmul dim_order")
 """Under any mode, torch calls these without one of their arguments, such as `weight`."""
 
-GRAD_USES = ("grad", "grad=")
+GRAD_USES = _names("grad grad=")
+TOGGLES = _names("requires_grad_ requires_grad=")
 
 METADATA = _names(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr is_contiguous "
     "is_floating_point is_complex untyped_storage register_hook retain_grad get_device __len__ "
-    "__repr__ __format__ __hash__ __reduce_ex__ __setstate__ __array_wrap__ backward shape dtype "
+    "__hash__ __reduce_ex__ __setstate__ __array_wrap__ backward shape dtype "
     "device ndim layout grad_fn is_leaf is_cuda is_cpu is_sparse is_nested is_meta requires_grad "
     "_base _version _has_compatible_shallow_copy_type _parse_to"
 )
 """Carry no data onward."""
+
+# For the rules, as `Value.kind` names them.
+
+ARITHMETIC = _names("add sub subtract rsub mul multiply div true_divide where xlogy")
+BROADCASTS = ARITHMETIC | _names("pow maximum minimum expand expand_as broadcast_to")
+BROADCAST_LOSSES = _names(
+    "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss kl_div margin_ranking_loss"
+)
+COMPARISONS = _names("gt lt ge le eq ne")
+CASTS = _names("to type type_as setitem")
+RESHAPES = _names("unsqueeze squeeze flatten getitem view reshape t T mT transpose permute")
+JOINS = _names("cat concat concatenate stack hstack vstack setitem")
+LOOKUPS = _names("getitem embedding embedding_bag gather index_select")
+WITH_INDICES = _names("max min topk sort median kthvalue mode")
+RECURRENT = _names("rnn_tanh rnn_relu lstm gru")
+SPREADS = _names("std var std_mean var_mean")
+NORMS = SPREADS | _names("norm linalg_norm linalg_vector_norm cdist hypot atan2 angle")
+SPECTRA = _names("linalg_eigh linalg_eig linalg_svd svd")
+SUMS = _names("sum mean nansum nanmean")
+
+SEPARABLE = SUMS | _names("add sub subtract rsub mul multiply div true_divide neg square pow")
+"""Summed over all pairs, these need no pairs: the sum follows from each side's own sums."""
+
+MATRIX_OPS = _names(
+    "matmul mm bmm einsum triu tril softmax log_softmax sort cumsum fill_diagonal cross_entropy"
+)
+"""Tell rows from columns, even where they keep the shape."""
+
+STEPS = _names(
+    "round floor ceil trunc fix sign sgn heaviside bernoulli normal floor_divide floordiv"
+)
+"""Have a derivative of zero everywhere."""
+
+SATURATING = _names(
+    "relu relu6 clamp clip clamp_min clamp_max hardtanh hardsigmoid hardswish threshold sigmoid "
+    "tanh softmax softplus gelu silu elu exp hardshrink softshrink maximum minimum max min"
+)
+
+PLACEHOLDERS = _names(
+    "masked_fill where full full_like new_full fill fill_diagonal index_fill index_put scatter "
+    "setitem tensor as_tensor new_tensor pad triu tril empty empty_like new_empty"
+)
+"""Compute nothing. A non-finite value that starts in one is a mask, or unwritten."""
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -1,28 +1,14 @@
-"""The facts of one forward and backward pass."""
+"""The facts of one backward pass, and of the forward passes that it belongs to."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gradcli.facts.stacks import Stack
 from gradcli.report.model import GradStats, ParameterRow
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str = ""
-    library: bool = False
-
-
-Stack = tuple[Frame, ...]
-"""The frames outside torch and gradcli, innermost first."""
-
-
-def in_forward(stack: Stack) -> bool:
-    return any(frame.function == "forward" for frame in stack)
-
 
 Cut = Literal["detached", "non-differentiable", "no-grad"]
 
@@ -46,7 +32,7 @@ class Health(NamedTuple):
         return self.zeros == self.size
 
 
-class Write(NamedTuple):
+class Overwrite(NamedTuple):
     """An in-place op, and the version counter that it left."""
 
     time: int
@@ -59,7 +45,7 @@ class Write(NamedTuple):
 class Memory:
     """What the views of one tensor share."""
 
-    writes: list[Write] = field(default_factory=list)
+    writes: list[Overwrite] = field(default_factory=list)
     contents: Value | None = None
 
 
@@ -86,6 +72,8 @@ class Value:
     replaced: bool = False  # its tensor went on as another value after a write
     random: bool = False  # random numbers went into it
     foreign: bool = False  # Python or NumPy data went into it
+    entered: tuple[Value, ...] = ()  # the escapes whose very numbers those were
+    in_call: bool = False  # it was made while a module was being called
     opaque: bool = False  # made by code that cannot be traced
     inner: Value | None = None  # of a custom function's result: what its forward returned
     frozen_at: Stack | None = None
@@ -95,10 +83,33 @@ class Value:
     spent: bool = False  # an earlier backward went through it
     hazard: str = ""  # "sqrt of 0 in 8 of 64 elements"
     module: str = ""  # the class of the torch module that ran the op
+    argument: bool = False  # a model was called with it
 
     @property
-    def in_a_model(self) -> bool:
-        return bool(self.module) or in_forward(self.stack)
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def kind(self) -> str:
+        """The op, in place or not, and as a method or an operator."""
+        return self.op.strip("_")
+
+
+def reach(starts: Iterable[Value], onward: Callable[[Value], Iterable[Value]]) -> dict[Value, None]:
+    """All that can be reached from `starts`, nearest first."""
+    queue = list(dict.fromkeys(starts))
+    seen = dict.fromkeys(queue)
+    for value in queue:
+        for other in onward(value):
+            if other not in seen:
+                seen[other] = None
+                queue.append(other)
+    return seen
+
+
+def differentiated(starts: Iterable[Value]) -> dict[Value, None]:
+    """The values that a gradient of `starts` flows back to."""
+    return reach(starts, lambda v: () if v.cut or v.leaf or not v.live else v.sources)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -174,13 +185,12 @@ class Disagreement:
 
 @dataclass
 class Trace:
-    """One forward and backward pass."""
-
-    values: list[Value]  # in order of creation
-    start: int  # the time of its first value
+    values: list[Value]  # in order of creation; empty if the forward pass was not traced
+    start: int  # the time at which the earliest of its forward passes began
     roots: list[Value]  # what backward started from
     loss: float | None
     parameters: list[Parameter]
+    since: int = 0  # the time of the previous backward pass
     forward_end: int = 0  # when the model returned and the loss began
     inputs: dict[Value, str] = field(default_factory=dict)
     outputs: dict[Value, str] = field(default_factory=dict)
@@ -192,7 +202,9 @@ class Trace:
     failure: Failure | None = None
     projected: bool = False  # the loss is a stand-in made from the outputs
     training: bool = True
-    lucky: frozenset[str] = frozenset()  # parameters that got their gradient on a retry
+    has_graph: bool = True
+    switched_off: Stack | None = None  # where, if gradients were off when backward was called
+    chance: bool = False  # random numbers may have chosen which code ran
 
     def made(self, value: Value) -> bool:
         """The pass computed it, and did not merely see it for the first time."""

@@ -6,7 +6,9 @@ import builtins
 import importlib.util
 import os
 import runpy
+import shlex
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,26 +23,14 @@ from gradcli.report.disk import require_file
 GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-class StepLimit(BaseException):
-    """Stops the script at `--max-steps`. Its `except Exception` blocks must not catch this."""
-
-
 class Script:
     def __init__(self, words: Sequence[str], as_module: bool) -> None:
         self.words, self.as_module = list(words), as_module
         self.folder = os.getcwd() if as_module else str(Path(words[0]).resolve().parent)
+        self.command = shlex.join(["-m"] * as_module + self.words)
+        self.file = _top_module(words[0]) if as_module else os.path.abspath(words[0])
         if not as_module:
             require_file(Path(words[0]))
-            return
-        top = words[0].partition(".")[0]
-        if not (
-            Path(top).exists()
-            or Path(f"{top}.py").exists()
-            or (top and importlib.util.find_spec(top))
-        ):
-            raise GradcliError(
-                f"no module named `{words[0]}`", "name it as you would for `python -m`"
-            )
 
     def execute(self) -> None:
         """The process stays the script's afterwards, for the sake of its exit handlers."""
@@ -49,11 +39,30 @@ class Script:
         if self.as_module:
             runpy.run_module(self.words[0], run_name="__main__", alter_sys=True)
             return
-        file = os.path.abspath(self.words[0])
+        file = self.file
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__file__=file, __cached__=None, __builtins__=builtins)
         main.__loader__ = SourceFileLoader("__main__", file)
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+
+
+def _top_module(name: str) -> str:
+    """A file of the package that holds a module, without importing anything."""
+    top = name.partition(".")[0]
+    for path in (Path(top, "__init__.py"), Path(f"{top}.py")) if top else ():
+        if path.parent.is_dir() if path.parent.name else path.exists():
+            return os.path.abspath(path)
+    if spec := top and importlib.util.find_spec(top):
+        return spec.origin or os.path.join(
+            next(iter(spec.submodule_search_locations or ""), ""), ""
+        )
+    raise GradcliError(f"no module named `{name}`", "name it as you would for `python -m`")
+
+
+def wait_for_threads(earlier: list[threading.Thread]) -> None:
+    """As Python does before it exits, since a thread may still be training."""
+    if any(not thread.daemon and thread not in earlier for thread in threading.enumerate()):
+        threading._shutdown()  # type: ignore[attr-defined]  # also tells idle pools to end
 
 
 def exit_status(error: BaseException) -> int:

@@ -18,7 +18,7 @@ from gradcli.errors import GradcliError, suggest
 from gradcli.load.subject import Arguments, Subject, build, optional
 from gradcli.load.tensors import generator
 from gradcli.load.usercode import summary
-from gradcli.replay.state import seed_everything
+from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.model import Inputs, Spec, TensorSpec
 
 BATCH = 2

@@ -12,7 +12,7 @@ from torch import nn
 from gradcli.errors import GradcliError, listing
 from gradcli.load.subject import Subject, build
 from gradcli.load.usercode import import_code, resolve, split_reference
-from gradcli.replay.state import seed_everything
+from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.model import Spec
 
 

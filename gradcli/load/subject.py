@@ -14,7 +14,7 @@ from torch import nn
 
 from gradcli.errors import GradcliError, suggest
 from gradcli.load.usercode import users_errors
-from gradcli.replay.state import seed_everything
+from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.model import Inputs, Spec
 from gradcli.spec.reader import TRUTHS
 

@@ -12,9 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradcli.diagnose.source import location
 from gradcli.errors import GradcliError, suggest
-from gradcli.facts.trace import Frame
+from gradcli.facts.stacks import Frame, location
 from gradcli.report.disk import require_file
 from gradcli.runtime import sites
 from gradcli.runtime.patching import patched
@@ -93,6 +92,7 @@ def _make_importable(folder: Path) -> None:
 def _import_file(written: Path) -> ModuleType:
     require_file(written)
     path = written.resolve()
+    sites.claim(str(path))
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
             return module

@@ -1,9 +1,10 @@
-"""Turn what any training loop does into a few events."""
+"""Catch the few calls that any training loop is made of."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import mmap
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -53,7 +54,7 @@ class BackwardCall:
         return sum(part.item() for part in parts) / (self.scale or 1.0)
 
 
-class Events(Protocol):
+class Handler(Protocol):
     recorder: Recorder
     following: bool  # whether gradients are being followed to their end
 
@@ -61,11 +62,10 @@ class Events(Protocol):
     def is_training_call(self, wrt: list[Tensor]) -> bool: ...
     def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None: ...
     def scheduler_made(self, optimizer: Optimizer) -> None: ...
-    def update_begins(self, optimizer: Optimizer) -> None: ...
     def gradients_used(self, optimizer: Optimizer) -> None: ...
-    def update_ends(self, optimizer: Optimizer) -> None: ...
+    def update_ends(self, optimizer: Optimizer, skipped: bool = False) -> None: ...
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None: ...
-    def compiled_call(self, model: Any, args: Any, kwargs: Any) -> None: ...
+    def calls_compiled(self, model: Any, args: Any, kwargs: Any) -> None: ...
     def retrace(self) -> None: ...
 
 
@@ -86,14 +86,17 @@ def _takes_closure_first(optimizer: Optimizer) -> bool:
 
 
 class Interceptor:
-    def __init__(self, events: Events) -> None:
-        self.events = events
-        self.recorder = events.recorder
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+        self.recorder = handler.recorder
         self.active = True  # not in a forked child, nor after the end
+        self.forked = False
+        self._child_trained = mmap.mmap(-1, 1)  # a byte that forked children share
         self.in_backward = False
         self.in_compiled = 0
         self.updating: list[Optimizer] = []
         self._updates = 0
+        self._gave_up = False
         self._scaler: Any = None  # has scaled a loss since the last backward
         self._scaled: IdentityMap[Tensor, Any] = IdentityMap()
         self.trainer = OneThread(self._give_up)
@@ -138,13 +141,17 @@ class Interceptor:
         return wrapper
 
     def _give_up(self) -> None:
-        self.active = False
-        self.recorder.tracer.guard.faults.append(
-            "several threads train at once, and gradcli stopped observing"
-        )
+        self.active, self._gave_up = False, True
+
+    @property
+    def unseen(self) -> list[str]:
+        """Training that went on out of sight."""
+        threads = "several threads train at once, and gradcli stopped observing"
+        child = "a forked child process trained too, and was not observed"
+        return [threads] * self._gave_up + [child] * self._child_trained[0]
 
     def _tell(self, event: Callable[..., None], *args: Any) -> None:
-        if self.events.following or self.recorder.on or self.in_backward:
+        if self.handler.following or self.recorder.on or self.in_backward:
             with self.trainer, self.recorder.tracer.guard:
                 if self.active:
                     event(*args)
@@ -183,7 +190,7 @@ class Interceptor:
             return run()
         trains = False
         with self.recorder.tracer.guard:
-            trains = self.events.is_training_call(_listed(inputs)) and not creates_graph
+            trains = self.handler.is_training_call(_listed(inputs)) and not creates_graph
         plain = isinstance(inputs, Tensor | list | tuple)
         return self._pass(_listed(outputs), run, _listed(inputs)) if trains and plain else run()
 
@@ -196,7 +203,7 @@ class Interceptor:
     def _pass(self, roots: list[Tensor], run: Callable[[], Any], wrt: list[Tensor] | None) -> Any:
         scaler = self._scaler or next(filter(None, map(self._scaled.get, roots)), None)
         call, self._scaler = BackwardCall(roots, scaler), None
-        with self.trainer, self.events.backward(call):
+        with self.trainer, self.handler.backward(call):
             self.in_backward = True
             try:
                 result = run()
@@ -213,17 +220,17 @@ class Interceptor:
             original(optimizer, param_group)
         finally:  # by now, torch has made a list of the parameters
             given = param_group.get("params") if isinstance(param_group, dict) else None
-            self._tell(self.events.optimizer_given, optimizer, _listed(given))
+            self._tell(self.handler.optimizer_given, optimizer, _listed(given))
 
     def _scheduler(self, original: Any, /, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
-        self._tell(self.events.scheduler_made, scheduler.optimizer)
+        self._tell(self.handler.scheduler_made, scheduler.optimizer)
 
     def _zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
         ours = self.trainer.claim()
         original(owner, *args, **kwargs)
-        if ours and self.events.following and not self.in_backward:
-            self._tell(self.events.gradients_cleared, owner)
+        if ours and self.handler.following and not self.in_backward:
+            self._tell(self.handler.gradients_cleared, owner)
 
     def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler = scaler if scaler.is_enabled() else None
@@ -238,12 +245,12 @@ class Interceptor:
         updates = self._updates
         result = original(scaler, optimizer, *args, **kwargs)
         if updates == self._updates:  # a skipped step fires no hook
-            self._tell(self.events.update_begins, optimizer)
-            self._tell(self.events.update_ends, optimizer)
+            self._tell(self.handler.update_ends, optimizer, True)
         return result
 
     def _step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (self.active and self.trainer.claim()):
+            self._child_trained[0] |= self.forked
             return None
         if self.updating and not private.inside_optimizer_step(sys._getframe(1)):
             self.updating.clear()  # a step that raised never said that it ended
@@ -251,20 +258,18 @@ class Interceptor:
         if len(self.updating) > 1:  # a wrapper's inner optimizer, or `super().step()`
             return None
         self._updates += 1
-        self._tell(self.events.update_begins, optimizer)
         self.recorder.tracer.muted = True
         closure = kwargs.get("closure")
         if args[1:] and _takes_closure_first(optimizer):
             closure = args[1]
         if not callable(closure):
-            if self.events.following:
-                self._tell(self.events.gradients_used, optimizer)
+            self._tell(self.handler.gradients_used, optimizer)
             return None
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             self.recorder.tracer.muted = False
             loss = closure(*args, **kwargs)
-            self._tell(self.events.gradients_used, optimizer)
+            self._tell(self.handler.gradients_used, optimizer)
             self.recorder.tracer.muted = True
             return loss
 
@@ -275,7 +280,7 @@ class Interceptor:
     def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.active and self.updating and self.updating.pop() and not self.updating:
             self.recorder.tracer.muted = False
-            self._tell(self.events.update_ends, optimizer)
+            self._tell(self.handler.update_ends, optimizer)
 
     def _compile(self, original: Any, /, model: Any = None, **options: Any) -> Any:
         """Compiled code must not meet the tracer: it would compile differently, or not at all."""
@@ -291,7 +296,7 @@ class Interceptor:
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not self.active or self.in_compiled:
                 return target(*args, **kwargs)
-            self._tell(self.events.compiled_call, model, args, kwargs)
+            self._tell(self.handler.calls_compiled, model, args, kwargs)
             with self._aside():
                 result = target(*args, **kwargs)
             if self.recorder.on:
@@ -306,9 +311,9 @@ class Interceptor:
     @contextmanager
     def _aside(self) -> Iterator[None]:
         self.in_compiled += 1
-        self.events.retrace()
+        self.handler.retrace()
         try:
             yield
         finally:
             self.in_compiled -= 1
-            self.events.retrace()
+            self.handler.retrace()

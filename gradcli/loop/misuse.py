@@ -2,72 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import FrameType
 
 from torch import Tensor, nn
 
-from gradcli.facts.events import Bypass, GradRead
-from gradcli.facts.trace import Stack, Trace, Value
-from gradcli.loop.changes import Lifecycle
+from gradcli.facts import events
+from gradcli.facts.stacks import Stack
+from gradcli.facts.trace import Trace, Value
 from gradcli.loop.registry import Registry
 from gradcli.loop.variables import variable_names
 from gradcli.runtime import private, sites
 
-MOST = 20
 
-
-class Habits:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
-        self.registry, self.lifecycle = registry, lifecycle
+class Misuse:
+    def __init__(self, registry: Registry, tell: Callable[[events.Event], None]) -> None:
+        self.registry, self.tell = registry, tell
         self.tracer = registry.recorder.tracer
         self.tracer.on_grad_use.append(self._grad_used)
         self.tracer.on_value.append(self._op_ran)
-        self.reads: dict[Stack, GradRead] = {}
-        self.bypasses: dict[Stack, Bypass] = {}
-        self.step = 0
+        self.last_touched: Stack = ()  # where the script last used a `.grad` itself
         self._latest: Trace | None = None
-        self._calls: set[tuple[object, ...]] = set()
+        self._seen: set[object] = set()  # since the last backward pass
 
-    def backward_ended(self, facts: Trace | None, step: int) -> None:
-        self._latest, self.step = facts, step
-        self._calls.clear()
+    def backward_ended(self, trace: Trace | None) -> None:
+        self._latest = trace
+        self._seen.clear()
 
     def _grad_used(self, tensor: Tensor, read: bool) -> None:
         if not sites.called_directly():
             return
-        stack = self.lifecycle.last_touched = sites.here()
+        stack = self.last_touched = sites.here()
         if not read:
             return
         if tensor.is_leaf:
-            # An input's gradient is what an adversarial or saliency pass is run for.
-            career = self.registry.careers.get(tensor)
-            self.lifecycle.excuse(tensor if career and career.optimizers else None)
-            return
-        value = self.tracer.value_of(tensor)
-        if tensor.retains_grad and tensor.grad is not None:
-            self.lifecycle.excuse()
-            self.reads.pop(value.stack[:1], None)  # it was only read early
+            learnable = self.registry.learnables.get(tensor)
+            self.tell(events.Read(learnable if learnable and learnable.optimizers else None))
+        elif tensor.retains_grad and tensor.grad is not None:
+            self.tell(events.Read(None, self.tracer.value_of(tensor).stack))
         elif stack and not stack[0].library:
-            self.unfilled(tensor, stack)
+            self.empty_read(tensor, stack)
 
-    def unfilled(self, tensor: Tensor, stack: Stack) -> None:
+    def empty_read(self, tensor: Tensor, stack: Stack) -> None:
         """The script expects a `.grad` of this computed tensor."""
         value = self.tracer.value_of(tensor)
-        earlier = self.reads.get(value.stack[:1])
-        if (earlier is None or earlier.after is None) and len(self.reads) < MOST:
+        if value.stack not in self._seen:
+            self._seen.add(value.stack)
             name = variable_names().get(id(tensor), "")
             after = self._latest if value.time < self.tracer.start else None
-            self.reads[value.stack[:1]] = GradRead(
-                self.step, name, value, stack, tensor.retains_grad, after
-            )
+            self.tell(events.EmptyRead(name, value, stack, tensor.retains_grad, after))
 
     def _op_ran(self, value: Value, tensor: Tensor) -> None:
         for frame in sites.frames():
             caller = frame.f_back
             if frame.f_code.co_name == "forward" and caller:
                 call = (frame.f_code, caller.f_code, caller.f_lineno)
-                if sites.owner(caller.f_code.co_filename) == "user" and call not in self._calls:
-                    self._calls.add(call)
+                if sites.owner(caller.f_code.co_filename) == "user" and call not in self._seen:
+                    self._seen.add(call)
                     self._forward_called(frame.f_locals.get("self"), caller)
 
     def _forward_called(self, module: object, caller: FrameType) -> None:
@@ -77,5 +68,4 @@ class Habits:
             within = frame.f_code is private.MODULE_CALL or frame.f_code.co_name == "forward"
             if within and frame.f_locals.get("self") is module:
                 return
-        stack = sites.here(caller)
-        self.bypasses.setdefault(stack[:1], Bypass(self.step, type(module).__name__, stack))
+        self.tell(events.Bypass(type(module).__name__, sites.here(caller)))

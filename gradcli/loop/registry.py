@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradcli.facts.events import Career, OptimizerRecord
-from gradcli.facts.trace import Stack, Value, in_forward
+from gradcli.facts.events import Learnable, OptimizerInfo
+from gradcli.facts.stacks import Stack
+from gradcli.facts.trace import Value, reach
 from gradcli.loop.models import Model, relevant, root_models
 from gradcli.loop.variables import variable_names
 from gradcli.report.names import joined
-from gradcli.runtime import inventory, nest, private, sites
+from gradcli.runtime import inventory, private, sites
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.inventory import Entry
 from gradcli.trace.recorder import Recorder
@@ -24,10 +25,9 @@ from gradcli.trace.recorder import Recorder
 @dataclass(eq=False)
 class Member:
     entry: Entry
-    career: Career
+    learnable: Learnable
     stray: bool = False
     twin: Tensor | None = None  # what FSDP puts in its place during forward
-    must_arrive: bool = False  # DDP waits for its gradient in every pass
 
     @property
     def tensor(self) -> Tensor:
@@ -38,11 +38,11 @@ class Registry:
     def __init__(self, recorder: Recorder, given: nn.Module | None = None) -> None:
         self.recorder = recorder
         self.given = given
-        self.optimizers: IdentityMap[Optimizer, OptimizerRecord] = IdentityMap()
-        self.records: deque[OptimizerRecord] = deque(maxlen=1000)
-        self.careers: IdentityMap[Tensor, Career] = IdentityMap()
-        self.by_name: dict[str, Career] = {}
-        self.retired: deque[Career] = deque(maxlen=5000)
+        self.optimizers: IdentityMap[Optimizer, OptimizerInfo] = IdentityMap()
+        self.learnables: IdentityMap[Tensor, Learnable] = IdentityMap()
+        self.probed: IdentityMap[Tensor, bool] = IdentityMap()  # by `autograd.grad`, as inputs
+        self._bare_names: set[str] = set()
+        self._active: IdentityMap[Tensor, bool] = IdentityMap()  # in some graph so far
         self.paths: IdentityMap[nn.Module, list[str]] = IdentityMap()
         self.seen_changes = -1
         self._prefixes: IdentityMap[nn.Module, str] = IdentityMap()
@@ -51,23 +51,31 @@ class Registry:
         for module in given.modules() if given is not None else ():
             recorder.origins.add(module)
 
-    def record_of(self, optimizer: Optimizer) -> OptimizerRecord:
-        record = self.optimizers.get(optimizer)
-        if record is None:
-            record = self._record_of_wrapper(optimizer)
-            if record is None:
-                record = OptimizerRecord(sites.here(), self.recorder.tracer.time)
-                self.records.append(record)
-            self.optimizers[optimizer], self.seen_changes = record, -1
-        return record
+    def info_of(self, optimizer: Optimizer) -> OptimizerInfo:
+        info = self.optimizers.get(optimizer)
+        if info is None:
+            info = self._info_of_wrapper(optimizer)
+            info = info or OptimizerInfo(sites.here(), self.recorder.tracer.time)
+            self.optimizers[optimizer], self.seen_changes = info, -1
+        return info
 
-    def _record_of_wrapper(self, optimizer: Optimizer) -> OptimizerRecord | None:
-        """Optimizers that share a group, as SAM does with its base, count as one."""
+    def _info_of_wrapper(self, optimizer: Optimizer) -> OptimizerInfo | None:
         groups = set(map(id, optimizer.param_groups))
-        for other, record in self.optimizers.items():
+        for other, info in self.optimizers.items():
             if groups.intersection(map(id, other.param_groups)):
-                return record
+                return info
         return None
+
+    def holdings(self, optimizer: Optimizer) -> dict[Learnable, tuple[Tensor, float]]:
+        """What an optimizer holds, with each one's learning rate."""
+        info, held = self.info_of(optimizer), {}
+        for group in optimizer.param_groups:
+            rate = math.nan if group.get("lr") is None else float(group["lr"])
+            for tensor in group["params"]:
+                if learnable := self.learnables.get(tensor):
+                    held[learnable] = tensor, rate
+                    learnable.optimizers += [info] * (info not in learnable.optimizers)
+        return held
 
     @property
     def outdated(self) -> bool:
@@ -97,16 +105,18 @@ class Registry:
     def take(self, leaves: Iterable[Tensor]) -> list[Member]:
         """Everything that is trained, or that these leaves of a graph belong with."""
         self.seen_changes, self._variables = self.recorder.origins.changes, None
-        holders: dict[int, list[OptimizerRecord]] = {}
+        holders: dict[int, list[OptimizerInfo]] = {}
         active = {id(leaf): leaf for leaf in leaves}
-        for optimizer, record in self.optimizers.items():
+        for leaf in active.values():
+            self._active[leaf] = True
+        for optimizer, info in self.optimizers.items():
             for tensor in held_by(optimizer):
-                holders.setdefault(id(tensor), []).append(record)
+                holders.setdefault(id(tensor), []).append(info)
                 active[id(tensor)] = tensor
         everything = root_models(self._built_modules())
         twins = {key: twin for model in everything for key, twin in model.twins.items()}
         members: dict[int, Member] = {}
-        trained = {id(tensor) for tensor, career in self.careers.items() if career.reached}
+        trained = {id(tensor) for tensor, _ in self._active.items()}
         models = relevant(everything, trained | active.keys(), self.given)
         for model in models:
             prefix = self._prefix(model.root, several=len(models) > 1)
@@ -119,15 +129,17 @@ class Registry:
                         _prefixed(entry, prefix), prefix, twins.get(id(entry.tensor))
                     )
                     member.stray = entry in strays
-                    member.career.training = model.root.training
-                    member.must_arrive = private.waits_for_every_gradient(model.root)
+                    member.learnable.training = model.root.training
+                    member.learnable.given = model.root is self.given
+                    member.learnable.awaited = private.waits_for_every_gradient(model.root)
                     members[id(entry.tensor)] = member
         known = {*members, *map(id, twins.values())}
         for key, tensor in active.items():
             if key not in known and (name := self._bare_name(tensor, key in holders, models)):
                 members[key] = self._member(Entry(name, tensor), None, None)
         for key, member in members.items():
-            member.career.optimizers = holders.get(key, [])
+            member.learnable.optimizers = holders.get(key, [])
+            member.learnable.probed = bool(self.probed.get(member.tensor))
         return list(members.values())
 
     def _prefix(self, root: nn.Module, several: bool) -> str:
@@ -146,13 +158,13 @@ class Registry:
         return prefix
 
     def _bare_name(self, tensor: Tensor, optimized: bool, models: list[Model]) -> str | None:
-        if career := self.careers.get(tensor):
-            return career.name if career.model is None else None
+        if learnable := self.learnables.get(tensor):
+            return learnable.name if learnable.model is None else None
         if name := self.variable(tensor):
             return name
         known = self.recorder.tracer.known
         value, parameter = known.get(tensor), isinstance(tensor, nn.Parameter)
-        if not (parameter or optimized) or (value and in_forward(value.stack)):
+        if not (parameter or optimized) or (value and value.in_call):
             return None
         if parameter and value and models:
             # No module holds it: it was replaced, or an attribute holds only a result of it.
@@ -160,34 +172,32 @@ class Registry:
             attributes = {known.get(entry.tensor) for model in models for entry in model.strays}
             if (optimized and not users) or _made_with(value, attributes):
                 return None
-        return f"tensor{sum(career.model is None for career in self.by_name.values())}"
+        return f"tensor{len(self._bare_names)}"
 
     def _member(self, entry: Entry, model: str | None, twin: Tensor | None) -> Member:
         tensor, tracer = entry.tensor, self.recorder.tracer
-        career = self.careers.get(tensor)
-        if career is None:
+        learnable = self.learnables.get(tensor)
+        if learnable is None:
             value = tracer.known.get(tensor)
             made = value.stack if value and value.op else ()
-            homes = [stack for _, stack in entry.homes(self.recorder.origins)]
-            career = Career(
+            origins = self.recorder.origins
+            learnable = self.learnables[tensor] = Learnable(
                 entry.name,
-                "",
                 model,
-                _assignment(homes, made),
+                entry.classes,
+                _assignment([stack for _, stack in origins.homes(entry)], made),
                 value.time if value else tracer.time,
+                origins.built_in_forward(entry),
             )
-            if earlier := self.by_name.get(entry.name):
-                career.rebuilt = 0 if earlier.moved or earlier.optimizers else earlier.rebuilt + 1
-                career.supplants = earlier.supplants or bool(earlier.optimizers)
-                self.retired.extend([earlier] * (earlier.passes > 1))
-            self.careers[tensor] = self.by_name[entry.name] = career
-        entry.name, career.dtype = career.name, nest.dtype_name(tensor)
-        return Member(entry, career, twin=twin)
+            self._bare_names.update([entry.name] * (model is None))
+        entry.name = learnable.name
+        return Member(entry, learnable, twin=twin)
 
 
 def _made_with(leaf: Value, attributes: set[Value | None]) -> bool:
-    """As in `self.w = nn.Parameter(...).to(device)`, on one line."""
-    return any(held and not held.leaf and held.stack == leaf.stack for held in attributes)
+    """As in `self.w = nn.Parameter(...).to(device)`."""
+    computed = (held for held in attributes if held and not held.leaf and not held.in_call)
+    return leaf in reach(computed, lambda value: () if value.leaf else value.sources)
 
 
 def held_by(optimizer: Optimizer) -> Iterable[Tensor]:

@@ -4,35 +4,38 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradcli.facts.trace import Disagreement, Frame, Stack, Value
-from gradcli.replay.state import random_state_kept, seed_everything
+from gradcli.facts.stacks import Frame, Stack
+from gradcli.facts.trace import Disagreement
 from gradcli.runtime import private, sites
+from gradcli.runtime.randomness import random_state_kept, seed_everything
+from gradcli.trace.functions import Call
 
 DIRECTIONS = 4
 
 
-@dataclass
-class Call:
-    function: Any
-    args: list[Any]  # detached copies
-    kwargs: dict[str, Any]
-    sources: dict[int, Value]  # per argument that needs a gradient
+def verify(calls: list[Call]) -> tuple[list[Disagreement], list[str]]:
+    """What is wrong, and a note for each function that could not be run again."""
+    found, skipped = [], []
+    for call in calls:
+        with random_state_kept(), private.unobserved(), torch.enable_grad():
+            try:
+                found += _disagreements(call)
+            except Exception as error:
+                skipped.append(f"`{call.function.__name__}` was not verified: {error}")
+    return found, skipped
 
 
-def verify(call: Call) -> list[Disagreement]:
-    """Raises if the function cannot be run again."""
-    with random_state_kept(), private.unobserved(), torch.enable_grad():
-        try:
-            return _Check(call, torch.float64).disagreements()
-        except (RuntimeError, TypeError):  # it may hold constants of its own dtype
-            return _Check(call, None).disagreements()
+def _disagreements(call: Call) -> list[Disagreement]:
+    try:
+        return _Check(call, torch.float64).disagreements()
+    except (RuntimeError, TypeError):  # it may hold constants of its own dtype
+        return _Check(call, None).disagreements()
 
 
 class _Check:
@@ -104,7 +107,7 @@ class _Check:
         # Rounding makes a smooth forward look flat too, but its slope settles at larger steps.
         settled = next((a for a, b in pairwise(attempts) if (a - b).norm() < 0.01 * a.norm()), None)
         flat = settled is None and all((a == 0).sum() >= DIRECTIONS - 1 for a in attempts[:2])
-        names = [name for name in _parameter_names(self.call.function) if name != "ctx"]
+        names = _parameter_names(self.call.function)
         return Disagreement(
             function=self.call.function.__name__,
             backward=_definition(self.call.function.backward),
@@ -150,7 +153,7 @@ def _dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
 
 def _parameter_names(function: Any) -> list[str]:
     names = list(inspect.signature(function.forward).parameters)
-    takes_context = "setup_context" not in vars(function)
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
     return names[takes_context:]
 
 

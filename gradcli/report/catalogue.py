@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from gradcli.report.model import Finding, Severity
+from gradcli.report.model import Severity
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,11 @@ class Entry:
         return "".join(f"{line[2:]}\n" for line in lines if not line.startswith(sign))
 
 
+def read_table(path: Path) -> dict[str, Any]:
+    return dict(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+
+
 @cache
 def catalogue() -> dict[str, Entry]:
-    text = Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8")
-    data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    data = read_table(Path(__file__).with_suffix(".yaml"))
     return {code: Entry(code, **entry) for code, entry in data.items()}
-
-
-def finding(code: str, message: str, **details: Any) -> Finding:
-    """A finding with its catalogue entry's severity and help, unless `details` gives others."""
-    entry = catalogue()[code]
-    defaults: dict[str, Any] = {"severity": entry.severity, "help": entry.help}
-    return Finding(code=code, message=message, **(defaults | details))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +10,7 @@ from typing import BinaryIO
 
 from gradcli.errors import GradcliError, suggest
 
-MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def require_file(path: Path) -> None:
@@ -27,20 +21,17 @@ def require_file(path: Path) -> None:
         raise GradcliError(f"no such file: {path}", suggest(str(path), neighbours))
 
 
-def read_text(path: Path, most: int = -1) -> str:
+def read_text(path: Path) -> str:
+    from charset_normalizer import from_path
+
     require_file(path)
     try:
-        with path.open("rb") as file:
-            data = file.read(most)
+        found = from_path(path, threshold=1.0, cp_isolation=ENCODINGS, preemptive_behaviour=False)
     except OSError as error:
         raise GradcliError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        return data.decode(encoding).lstrip("\ufeff")
-    except UnicodeDecodeError:
-        return data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    if not found:
+        raise GradcliError(f"{path} is not text in a known encoding", "save it as UTF-8")
+    return str(found.best())
 
 
 def _is_stream(path: Path) -> bool:

@@ -48,8 +48,3 @@ def describe(names: Sequence[str]) -> str:
     tops = list(dict.fromkeys(name.partition(".")[0] for name in names))
     telling = len(tops) <= 2 and all(map(parent, names)) and not tops[0].isdigit()
     return f"{total} in {listing(tops)}" if telling else total
-
-
-def say(names: Sequence[str], singular: str, plural: str) -> str:
-    """A sentence about some parameters, with the verb in agreement."""
-    return f"{describe(names)} {singular if len(names) == 1 else plural}"

@@ -13,11 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcli.facts.trace import Stack
 from gradcli.report.model import GradStats, ParameterRow, Status
-from gradcli.report.names import joined
+from gradcli.report.names import joined, parent
 from gradcli.runtime import nest, private
-from gradcli.trace.origins import Origins
 
 Lineage = tuple[tuple[str, nn.Module, str], ...]
 """From the root down: a dotted path, and the module and attribute that hold it."""
@@ -37,8 +35,12 @@ class Entry:
     lineage: Lineage = ()
     aliases: list[str] = field(default_factory=list)
 
-    def homes(self, origins: Origins) -> list[tuple[str, Stack]]:
-        return [(path, origins.assigned(owner, name)) for path, owner, name in self.lineage]
+    @property
+    def classes(self) -> tuple[tuple[str, str], ...]:
+        """The path and class of each module above it."""
+        paths = [parent(path) for path, _, _ in self.lineage[:1]]
+        paths += [path for path, _, _ in self.lineage]
+        return tuple(zip(paths, (type(owner).__name__ for _, owner, _ in self.lineage)))
 
     @property
     def hidden(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
@@ -32,12 +33,25 @@ WRAPPERS = {
 }
 """Classes that only wrap a model, and the attribute that holds it."""
 
-unobserved: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
-"""Inside, gradcli's own use of tensors reaches no torch function mode."""
+_get_mode = torch._C._get_dispatch_mode
+_PROGRAM_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 autocast_off: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 
 jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Inside, gradcli's own use of tensors reaches no mode: not the tracer, nor a FLOP counter."""
+    if torch._C._len_torch_dispatch_stack() and not ops_are_recorded():
+        return _without_any_mode()
+    return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def _without_any_mode() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def backward_is_running() -> bool:
@@ -70,9 +84,24 @@ def version(tensor: Tensor) -> int:
 def node_of(tensor: Tensor) -> Any:
     """`grad_fn`, which raises for a view that was made under `no_grad` and then written to."""
     try:
-        return tensor.grad_fn
+        node = tensor.grad_fn
     except RuntimeError:
         return None
+    if node is not None:
+        children(node)
+    return node
+
+
+def children(node: Any) -> list[Any]:
+    """The nodes that an autograd node sends gradients to, with None for an unused edge.
+
+    torch frees a chain of nodes that Python has seen by recursion, and overflows the C stack on a
+    long one. Held in a list too, they are freed by Python, which knows when to stop recursing.
+    """
+    found: list[Any] | None = node.metadata.get(children)
+    if found is None:
+        found = node.metadata[children] = [child for child, _ in node.next_functions]
+    return found
 
 
 def base(tensor: Tensor) -> Tensor | None:
@@ -90,9 +119,9 @@ def in_transform() -> bool:
 
 
 def ops_are_recorded() -> bool:
-    """Something else is recording ops, and would record gradcli's too."""
+    """Something is building a program from the ops, which compute no real step meanwhile."""
     return (
-        torch._C._len_torch_dispatch_stack() > 0
+        (torch._C._len_torch_dispatch_stack() > 0 and any(map(_get_mode, _PROGRAM_MODES)))
         or in_transform()
         or jit_is_tracing()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import site
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -15,23 +16,35 @@ from typing import Literal
 import numpy
 import torch
 
-from gradcli.facts.trace import Frame, Stack
+from gradcli.facts.stacks import Frame, Stack
 from gradcli.runtime.boundary import outermost
+from gradcli.runtime.private import MODULE_CALL
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HIDDEN = (TORCH, GRADCLI, os.path.dirname(numpy.__file__) + os.sep, "<frozen", "<eval_with_key")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _RELAY = re.compile("backward|step|zero_grad")
+_claimed: list[str] = []
+
+
+def claim(path: str) -> None:
+    """The code that the user names is theirs, even where it lies among installed packages."""
+    folder = os.path.dirname(path := os.path.abspath(path))
+    shared = folder in (*site.getsitepackages(), site.getusersitepackages())
+    _claimed.append(path if shared else folder + os.sep)
+    owner.cache_clear()
 
 
 @cache
 def owner(file: str) -> Literal["hidden", "library", "user"]:
     if file.startswith(_HIDDEN):
         return "hidden"
-    if "site-packages" in file or "dist-packages" in file:
+    below = min((file.removeprefix(path) for path in ("", *_claimed)), key=len)
+    if {"site-packages", "dist-packages"}.intersection(below.split(os.sep)):
         return "library"
-    return "hidden" if file.startswith(_STANDARD_LIBRARY) else "user"
+    standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
+    return "hidden" if standard else "user"
 
 
 _BOUNDARY = outermost.__code__
@@ -50,15 +63,22 @@ def caller() -> FrameType | None:
     return next((f for f in frames() if owner(f.f_code.co_filename) != "hidden"), None)
 
 
-def here(frame: FrameType | None = None) -> Stack:
+def locate(frame: FrameType | None = None) -> tuple[Stack, bool]:
+    """The stack, and whether a module is being called."""
     # This runs once per op, which is why it does not go through `frames`.
-    found = []
+    found, in_call = [], False
     frame = frame or sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not _BOUNDARY:
         if (kind := owner(code.co_filename)) != "hidden":
             found.append(Frame(code.co_filename, frame.f_lineno, code.co_name, kind == "library"))
+        elif code is MODULE_CALL:
+            in_call = True
         frame = frame.f_back
-    return tuple(found)
+    return tuple(found), in_call
+
+
+def here(frame: FrameType | None = None) -> Stack:
+    return locate(frame)[0]
 
 
 def loop_call() -> Stack:

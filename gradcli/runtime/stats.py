@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import cmath
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,8 +34,8 @@ def measure(grads: Sequence[Tensor], values: bool = False, scale: float = 1.0) -
         return result
 
 
-def all_finite(grads: Sequence[Tensor]) -> bool:
-    """The cheapest test that misses nothing. A sum that merely overflows also fails it."""
+def totals(grads: Sequence[Tensor]) -> list[complex]:
+    """Each gradient's sum: the cheapest figure that no NaN or Inf escapes."""
     sums = []
     for grad in grads:
         grad = grad if type(grad) is Tensor else private.local_part(grad)
@@ -45,12 +44,21 @@ def all_finite(grads: Sequence[Tensor]) -> bool:
         else:
             sums.append(grad.sum() if grad.itemsize > 2 else grad.sum(dtype=torch.float32))
     if sums and not sums[0].is_cpu and len({total.device for total in sums}) == 1:
-        sums = [torch.stack(sums).sum()]  # one transfer
-    return cmath.isfinite(sum(total.item() for total in sums))
+        return list(torch.stack(sums).tolist())  # one transfer
+    return [total.item() for total in sums]
 
 
-def fingerprint(tensor: Tensor | None) -> int | None:
-    """Changes when any bit does. None for no tensor, and for one of zeros."""
+def holds_nan(tensor: Tensor) -> bool:
+    data = _flat(private.local_part(tensor).detach())
+    return private.has_memory(data) and not private.has_no_data(data) and bool(data.isnan().any())
+
+
+def fingerprints(tensors: Sequence[Tensor | None]) -> list[int | None]:
+    """Each changes when any bit does. None for no tensor, and for one of zeros."""
+    return list(map(_fingerprint, tensors))
+
+
+def _fingerprint(tensor: Tensor | None) -> int | None:
     if tensor is None:
         return None
     data = private.local_part(tensor).detach()

@@ -133,5 +133,5 @@ def read_yaml(path: Path) -> Any:
             "keep large data in a `{file: ...}` input",
         )
     # As pasted from a web page or a chat: no-break spaces, and a code fence around it.
-    text = re.sub(r"(?m)^```\w*[ \t]*(?=\r?$)", "", read_text(path, most=MAX_BYTES))
+    text = re.sub(r"(?m)^```\w*[ \t]*(?=\r?$)", "", read_text(path))
     return parse_yaml(text.replace("\u00a0", " "), str(path))

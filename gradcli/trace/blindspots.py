@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -59,7 +58,7 @@ def _rewrapped(op: str, result: Tensor, data: Any) -> Tensor:
         tracer = recorder.tracer
         with tracer.guard:
             sources = [tracer.value_of(data)] if isinstance(data, Tensor) else []
-            tracer.produce(op, sites.here(), result, sources)
+            tracer.produce(op, result, sources)
     return result
 
 
@@ -142,54 +141,7 @@ def _function_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = _tracing()
     if recorder is None or recorder.tracer.in_function or private.in_transform():
         return apply(*args, **kwargs)
-    tracer = recorder.tracer
-    checkpoint = cls.__name__ == "CheckpointFunction" and callable(args[0])
-    if checkpoint:
-        args = (_recomputed(recorder, args[0]), *args[1:])
-    given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-    with tracer.guard:
-        recorder.function_called(cls, args, kwargs)
-    tracer.in_function = "CheckpointFunction" if checkpoint else cls.__name__
-    try:
-        result = apply(*args, **kwargs)
-    finally:
-        tracer.in_function = None
-    with tracer.guard:
-        sources = [] if checkpoint else [tracer.value_of(tensor) for tensor in given]
-        for tensor in result if isinstance(result, tuple) else [result]:
-            if isinstance(tensor, Tensor):
-                _record_output(tracer, cls.__name__, tensor, sources)
-    return result
+    return recorder.functions.apply(cls, apply, args, kwargs)
 
 
 _function_apply.__name__ = "apply"  # the name under which a bound method is pickled
-
-
-def _record_output(tracer: Tracer, function: str, tensor: Tensor, arguments: list[Any]) -> None:
-    inner = tracer.known.get(tensor)
-    if inner is None and (base := private.base(tensor)) is not None:
-        inner = tracer.known.get(base)  # an argument that was returned as it came
-    sources = [*arguments, inner] if inner else arguments
-    value = tracer.produce(f"{function}.apply", sites.here(), tensor, sources)
-    value.opaque = function != "CheckpointFunction"
-    value.inner = None if inner in arguments else inner
-    if inner and inner.memory:
-        value.memory = inner.memory
-    if value.cut == "non-differentiable" and nest.is_floating(tensor):
-        marked = any(argument.live for argument in arguments)
-        value.cut = "non-differentiable" if marked else "no-grad"
-
-
-def _recomputed(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A reentrant checkpoint builds its graph during backward. Trace that too."""
-    first_run: list[Any] = []
-
-    @functools.wraps(function, assigned=(), updated=())
-    def run(*args: Any) -> Any:
-        if not private.backward_is_running() or recorder not in _recorders:
-            with recorder.checkpointed(first_run, args):
-                return function(*args)
-        with recorder.recomputing(first_run, args):
-            return function(*args)
-
-    return run

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcli.facts.trace import Frame, Stack
+from gradcli.facts.stacks import Frame, Stack
 from gradcli.runtime import sites
 from gradcli.runtime.identity import IdentityMap, forget
+from gradcli.runtime.inventory import Entry
 from gradcli.runtime.patching import patched
 
 SETTERS = ("__setattr__", "add_module", "register_parameter", "register_buffer")
@@ -23,21 +24,30 @@ SETTERS = ("__setattr__", "add_module", "register_parameter", "register_buffer")
 
 class Origins:
     def __init__(self) -> None:
-        self._modules: IdentityMap[nn.Module, dict[str, Stack]] = IdentityMap()
+        self._modules: IdentityMap[nn.Module, dict[str, tuple[Stack, bool]]] = IdentityMap()
         self.changes = 0  # goes up whenever parameters may have come or gone
 
     def modules(self) -> list[nn.Module]:
         return [module for module, _ in self._modules.items()]
 
-    def add(self, module: nn.Module) -> dict[str, Stack]:
+    def add(self, module: nn.Module) -> dict[str, tuple[Stack, bool]]:
         attributes = self._modules.get(module)
         if attributes is None:
             attributes = self._modules[module] = {}
         return attributes
 
-    def assigned(self, module: nn.Module, name: str) -> Stack:
-        """Where `module.name` was set; from its class's source if that happened unobserved."""
-        return (self._modules.get(module) or {}).get(name) or _in_source(type(module), name)
+    def homes(self, entry: Entry) -> list[tuple[str, Stack]]:
+        """Where each link above a tensor was set; from the source if that happened unobserved."""
+        return [
+            (path, self._setting(owner, name)[0] or _in_source(type(owner), name))
+            for path, owner, name in entry.lineage
+        ]
+
+    def built_in_forward(self, entry: Entry) -> bool:
+        return any(self._setting(owner, name)[1] for _, owner, name in entry.lineage)
+
+    def _setting(self, module: nn.Module, name: str) -> tuple[Stack, bool]:
+        return (self._modules.get(module) or {}).get(name, ((), False))
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -59,12 +69,21 @@ class Origins:
                 self.add(module)
                 self.changes += method.__name__ == "__setstate__"
             elif len(args) > 1 and not isinstance(args[1], int | float | str | None):
-                self.add(module)[args[0]] = sites.here()
+                self.add(module)[args[0]] = _place(module)
                 self.changes += isinstance(args[1], nn.Module | nn.Parameter)
 
         # torch.compile tells Module's methods apart by their code objects.
         wrapper.__code__ = wrapper.__code__.replace()  # type: ignore[attr-defined]
         return wrapper
+
+
+def _place(module: nn.Module) -> tuple[Stack, bool]:
+    """The stack, and whether a forward pass is running: by a call, or by `module.forward(x)`."""
+    stack, in_call = sites.locate()
+    forward, caller = inspect.getattr_static(type(module), "forward"), sites.caller()
+    return stack, in_call or (
+        caller is not None and caller.f_code is getattr(forward, "__code__", None)
+    )
 
 
 _swap = torch.utils.swap_tensors

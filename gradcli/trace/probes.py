@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcli.facts.trace import Health, Node, Value
-from gradcli.runtime import private, sites
+from gradcli.runtime import nest, private, sites
 from gradcli.runtime.guard import Guard
 
 Test = tuple[str, Callable[[Tensor], Tensor]]
@@ -105,12 +105,21 @@ class Probes:
 
     def made(self, value: Value, tensor: Tensor) -> None:
         value.health = health(tensor)
-        self.elements += math.prod(value.shape)
+        self.elements += value.size
         for frame in sites.torch_frames():
             if frame.f_code is private.MODULE_CALL:
                 value.module = type(frame.f_locals["self"]).__name__
                 break
+        if value.in_call and any(s.live and not (s.in_call or s.parameter) for s in value.sources):
+            self._note_arguments()
         self.follow(value, tensor)
+
+    def _note_arguments(self) -> None:
+        """Tell what a model was called with from what it reads by itself, such as a global."""
+        for frame in [f for f in sites.frames() if f.f_code is private.MODULE_CALL][-1:]:
+            for _, tensor in nest.tensors([frame.f_locals["args"], frame.f_locals["kwargs"]]):
+                if tensor.requires_grad:
+                    self.value_of(tensor).argument = True
 
     def follow(self, value: Value, tensor: Tensor) -> None:
         """Hook the autograd nodes that `value`'s op has added."""
@@ -122,10 +131,10 @@ class Probes:
             if node is not None and not hasattr(node, "variable") and Node not in node.metadata:
                 node.metadata[Node] = Node(node.name(), value)
                 fresh.append(node)
-                pending += [child for child, _ in node.next_functions]
+                pending += private.children(node)
         for node in fresh:
             record = node.metadata[Node]
-            record.edges = [self._target(child) for child, _ in node.next_functions]
+            record.edges = list(map(self._target, private.children(node)))
             node.register_prehook(partial(self._enter, record))
             node.register_hook(partial(self._leave, record))
 

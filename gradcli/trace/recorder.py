@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from torch import Tensor, nn
 
-from gradcli.facts.trace import Disagreement, Failure, Parameter, Stray, Trace
-from gradcli.replay.verify import Call, verify
+from gradcli.facts.trace import Failure, Parameter, Stray, Trace
 from gradcli.report.model import GradStats
 from gradcli.runtime import private, sites
 from gradcli.runtime.inventory import Entry
 from gradcli.trace import blindspots
+from gradcli.trace.functions import CustomFunctions
 from gradcli.trace.origins import Origins
 from gradcli.trace.tracer import Tracer
 from gradcli.trace.watch import Watcher
@@ -30,10 +29,7 @@ class Recorder:
         self.tracer = Tracer()
         self.origins = Origins()
         self.watcher = Watcher(self.tracer, watch, activations, values)
-        self.verifying = verify
-        self.custom_functions = False  # the pass went through an `autograd.Function`
-        self.skipped: list[str] = []
-        self._calls: dict[Any, Call | None] = {}
+        self.functions = CustomFunctions(self.tracer, self.watcher, keep_calls=verify)
         self._observers: ExitStack | None = None
         self._watching = False
 
@@ -94,56 +90,7 @@ class Recorder:
                 yield
         finally:
             self.watcher.listening = False
-
-    @contextmanager
-    def checkpointed(self, memo: list[Any], args: Sequence[Any]) -> Iterator[None]:
-        """Around the first run of a reentrant checkpoint; `memo` goes on to `recomputing`."""
-        first = len(self.watcher.rows)
-        with private.unobserved():
-            sources = [self.tracer.value_of(arg) for arg in args if isinstance(arg, Tensor)]
-        yield
-        memo[:] = sources, self.watcher.rows[first:]
-
-    @contextmanager
-    def recomputing(self, memo: list[Any], args: Sequence[Any]) -> Iterator[None]:
-        sources, rows = memo
-        if not self.tracer.probes and not rows:
-            yield
-            return
-        with self.tracer.guard:
-            for tensor, source in zip((arg for arg in args if isinstance(arg, Tensor)), sources):
-                self.tracer.known[tensor] = source
-        self.watcher.waiting = list(rows)
-        private.place_mode(self.tracer, True)
-        try:
-            yield
-        finally:
-            private.place_mode(self.tracer, False)
-            self.watcher.waiting = None
-
-    def function_called(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.custom_functions = True
-        if not self.verifying or function.__module__.startswith("torch."):
-            return
-        key = (function, sites.here()[:1])
-        needing = {
-            i: arg for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad
-        }
-        if needing and key not in self._calls:
-            copies = [arg.detach().clone() if isinstance(arg, Tensor) else arg for arg in args]
-            sources = {index: self.tracer.value_of(arg) for index, arg in needing.items()}
-            self._calls[key] = Call(function, copies, kwargs, sources)
-
-    def disagreements(self) -> list[Disagreement]:
-        """Verify the custom functions that have been called since the last time."""
-        found = []
-        for key, call in self._calls.items():
-            self._calls[key] = None
-            try:
-                found += verify(call) if call else []
-            except Exception as error:
-                self.skipped.append(f"`{key[0].__name__}` was not verified: {error}")
-        return found
+            self.tracer.on_backward = self.watcher.waiting = None  # in case backward raised
 
     def parameter(
         self, entry: Entry, grad: GradStats | None, twin: Tensor | None = None
@@ -153,13 +100,13 @@ class Recorder:
         value = self.tracer.known.get(entry.tensor if twin is None else twin)
         if row.status == "ok":
             return Parameter(row, value)
-        return Parameter(row, value, entry.homes(self.origins), entry.hidden)
+        return Parameter(row, value, self.origins.homes(entry), entry.hidden)
 
     def stray(self, entry: Entry) -> Stray | None:
         value = self.tracer.known.get(entry.tensor)
         if value is None:
             return None
-        ((holder, assigned),) = entry.homes(self.origins)[-1:]
+        ((holder, assigned),) = self.origins.homes(entry)[-1:]
         _, module, attribute = entry.lineage[-1]
         held = type(getattr(module, attribute, None)).__name__
         if not entry.tensor.is_leaf:
@@ -175,7 +122,7 @@ class Recorder:
         )
         return Failure(message, sites.loop_call(), node)
 
-    def facts(
+    def trace(
         self, roots: Sequence[Tensor], loss: float | None, parameters: list[Parameter]
     ) -> Trace:
         tracer = self.tracer
@@ -187,7 +134,8 @@ class Recorder:
             values,
             loss,
             parameters,
-            escapes=tracer.escapes,
+            since=tracer.start,
+            escapes=tracer.escapes.values,
             nodes=list(tracer.probes.fired) if tracer.probes else [],
             watched=self.watcher.finish(),
         )

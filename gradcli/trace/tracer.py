@@ -10,16 +10,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradcli.facts import ops
-from gradcli.facts.trace import Cut, Memory, Stack, Value, Write
+from gradcli.facts.stacks import Stack
+from gradcli.facts.trace import Cut, Memory, Overwrite, Value
 from gradcli.runtime import private, sites
 from gradcli.runtime.guard import Guard
 from gradcli.runtime.identity import IdentityMap
+from gradcli.trace.escapes import Escapes
 from gradcli.trace.probes import Probes
 
 Kwargs = dict[str, Any]
@@ -31,13 +32,15 @@ class Tracer(TorchFunctionMode):
         self.known: IdentityMap[Tensor, Value] = IdentityMap()
         self.time = 0
         self.switched_off: Stack = ()  # where gradients were last switched off
-        self.in_function: str | None = None  # the `autograd.Function` whose forward is running
+        self.in_function = False  # the forward of an `autograd.Function` is running
+        self.on_backward: Callable[[list[Value]], None] | None = None  # set while its backward is
         self.guard = Guard()
         self.muted = False
         self.limit = sys.maxsize  # values in one pass
         self.on_value: list[Callable[[Value, Tensor], None]] = []
         self.on_grad_use: list[Callable[[Tensor, bool], None]] = []  # True for a read
         self._names: dict[Any, str] = {}
+        self._in_call = False
         self.begin(probed=False)
 
     def begin(self, probed: bool) -> None:
@@ -45,7 +48,7 @@ class Tracer(TorchFunctionMode):
         self.start = self.time + 1
         self.values: list[Value] = []
         self.reads_older_graph = False
-        self.escapes: list[Value] = []
+        self.escapes = Escapes()
         self.probes = Probes(self.value_of, self.guard) if probed else None
 
     @property
@@ -62,6 +65,8 @@ class Tracer(TorchFunctionMode):
             name = self._names[func] = ops.name_of(func)
         if name in ops.DROP_ARGUMENTS:
             kwargs = _with_dropped_arguments(func, args, kwargs or {})
+        if self.on_backward and not self.exhausted:
+            return self._in_backward(name, func, args, kwargs or {})
         if name in ops.METADATA or self.muted or self.exhausted or private.jit_is_tracing():
             return func(*args, **kwargs) if kwargs else func(*args)
         return self.call(name, func, args, kwargs or {})
@@ -96,9 +101,9 @@ class Tracer(TorchFunctionMode):
         result: Any,
         before: tuple[str, list[int]] | None,
     ) -> None:
-        if name in ops.ESCAPES:
-            return self._escape(name, sources)
-        if name in ("requires_grad_", "requires_grad="):
+        if name in ops.ESCAPES or name in ops.PRINTS:
+            return self._escape(name, sources, result)
+        if name in ops.TOGGLES:
             return self._toggle(operands[0], sources[0])
         if name in ops.GRAD_USES:
             for listener in self.on_grad_use:
@@ -114,7 +119,7 @@ class Tracer(TorchFunctionMode):
         if not written and not results:
             return None
 
-        stack = sites.here()
+        stack = self._here()
         first = len(self.values)
         if name in ops.SHAPE_FROM_FIRST:
             sources = sources[1:]
@@ -127,11 +132,10 @@ class Tracer(TorchFunctionMode):
             self._write(name, stack, tensor, others)
         for tensor in results:
             if not any(tensor is operand for operand in operands):  # as `.to()` may return
-                self.produce(name, stack, tensor, sources)
+                self.produce(name, tensor, sources, stack)
 
-        if self.escapes and _takes_python_data([*args, *kwargs.values()]):
-            for value in self.values[first:]:
-                value.foreign = True
+        if self.escapes.values:
+            self.escapes.note_entries([*args, *kwargs.values()], self.values[first:])
         if before and self.probes:
             hazard, versions = before
             for value in self.values[first:]:
@@ -155,10 +159,13 @@ class Tracer(TorchFunctionMode):
             self.probes.read(value, tensor, self.start)
         return value
 
-    def produce(self, op: str, stack: Stack, tensor: Tensor, sources: Sequence[Value]) -> Value:
+    def produce(
+        self, op: str, tensor: Tensor, sources: Sequence[Value], stack: Stack | None = None
+    ) -> Value:
         """Record that `op` made `tensor` from `sources`."""
+        stack = self._here() if stack is None else stack
         value = self._new(op, stack, sources, tensor.requires_grad, _shape(tensor))
-        if not value.live or private.node_of(tensor) is None:
+        if not value.live or _is_leaf(tensor):
             value.parameter = isinstance(tensor, nn.Parameter)
             value.leaf = value.parameter or (value.live and private.base(tensor) is None)
             self._classify(value, tensor)
@@ -171,15 +178,19 @@ class Tracer(TorchFunctionMode):
         value = self.known.get(tensor) or self._first_sight(tensor)
         memory = value.memory = value.memory or Memory()
         self.time += 1
-        memory.writes.append(Write(self.time, op, stack, private.version(tensor)))
+        memory.writes.append(Overwrite(self.time, op, stack, private.version(tensor)))
         return memory
+
+    def _here(self) -> Stack:
+        stack, self._in_call = sites.locate()
+        return stack
 
     def _new(
         self, op: str, stack: Stack, sources: Sequence[Value], live: bool, shape: tuple[int, ...]
     ) -> Value:
         self.time += 1
         value = Value(self.time, op, stack, tuple(sources), live, shape)
-        value.random = op in ops.RANDOM
+        value.random, value.in_call = op in ops.RANDOM, self._in_call
         for source in sources:
             if source.time >= self.start:
                 value.random |= source.random
@@ -196,7 +207,7 @@ class Tracer(TorchFunctionMode):
             listener(value, tensor)
 
     def _first_sight(self, tensor: Tensor) -> Value:
-        stack = sites.here()
+        stack = self._here()
         value = self._new(
             "", stack, self._adopt(private.node_of(tensor)), tensor.requires_grad, _shape(tensor)
         )
@@ -219,9 +230,9 @@ class Tracer(TorchFunctionMode):
                 else:
                     node.metadata[self] = self._new("", sites.here(), (), True, ())
                     fresh.append(node)
-                    pending += [child for child, _ in node.next_functions if child is not None]
+                    pending += filter(None, private.children(node))
         for node in fresh:
-            children = [child for child, _ in node.next_functions if child is not None]
+            children = filter(None, private.children(node))
             node.metadata[self].sources = tuple(child.metadata[self] for child in children)
         return (root.metadata[self],)
 
@@ -233,9 +244,9 @@ class Tracer(TorchFunctionMode):
         cut: Cut = "detached" if value.op in ops.COPIES and floating else "non-differentiable"
         if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             if private.in_custom_forward():
-                # The function's backward stands in for these ops. A reentrant checkpoint's runs
-                # them again, so there a real cut still counts.
-                if self.in_function != "CheckpointFunction" or (floating and cut != "detached"):
+                # The function's backward stands in for these ops. It may run them again, as a
+                # checkpoint's does, so a real cut is still recorded.
+                if not self.in_function or (floating and cut != "detached"):
                     value.live = True
                     return
             elif cut != "detached":
@@ -265,7 +276,7 @@ class Tracer(TorchFunctionMode):
             others = [self._new(op, stack, others, False, old.shape)]
             self._classify(others[0], tensor)
         if old.leaf and _is_leaf(tensor):  # stays one value, so that a parameter has one identity
-            old.sources = (*(s for s in old.sources if s.time >= self.start), *others)
+            self._add_sources(old, others)
             old.shape, old.health = _shape(tensor), None
             if op == "detach_":
                 self._toggle(tensor, old)
@@ -287,7 +298,7 @@ class Tracer(TorchFunctionMode):
         """Another view has written to this tensor's memory since it was last read."""
         if value.leaf:
             if write.time >= self.start and write not in value.sources:
-                value.sources = (*(s for s in value.sources if s.time >= self.start), write)
+                self._add_sources(value, [write])
             return value
         if value.severed and write.live:
             write = self._new("data", value.stack, [write], False, value.shape)
@@ -298,20 +309,41 @@ class Tracer(TorchFunctionMode):
         self.known[tensor] = merged
         return merged
 
+    def _add_sources(self, leaf: Value, written: list[Value]) -> None:
+        recent = [source for source in leaf.sources if source.time >= self.start]
+        if len(recent) > 8:  # fold them, or each write would copy all earlier ones
+            recent = [self._new("", leaf.stack, recent, False, leaf.shape)]
+        leaf.sources = (*recent, *written)
+
     def _toggle(self, tensor: Tensor, value: Value) -> None:
         if value.live and not tensor.requires_grad:
             value.frozen_at = sites.here()
         value.live = tensor.requires_grad
         value.leaf = value.parameter or (value.live and _is_leaf(tensor))
 
-    def _escape(self, op: str, sources: list[Value]) -> None:
-        stood_in_for = private.in_custom_forward() and self.in_function != "CheckpointFunction"
-        if stood_in_for or not sites.called_directly():
+    def _escape(self, op: str, sources: list[Value], result: Any) -> None:
+        if (private.in_custom_forward() and not self.in_function) or not sites.called_directly():
             return
-        value = self._new(op, sites.here(), sources, False, ())
-        if any(source.live for source in sources):
-            value.cut = "non-differentiable" if op in ops.DISCRETE_ESCAPES else "detached"
-        self.escapes.append(value)
+        value = self._new(op, self._here(), sources, False, ())
+        if op not in ops.PRINTS:
+            if any(source.live for source in sources):
+                value.cut = "non-differentiable" if op in ops.DISCRETE_ESCAPES else "detached"
+            self.escapes.add(value, result)
+
+    def _in_backward(self, name: str, func: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+        """A custom backward that runs its forward again starts from copies of what it saved."""
+        assert self.on_backward
+        if name in ("backward", "autograd.grad"):
+            with self.guard:
+                self.on_backward([self.value_of(root) for root in _tensors_in(args[:1])])
+        elif name in ops.ALIASES:
+            result = func(*args, **kwargs)
+            if source := self.known.get(args[0]):
+                self.known[result] = source
+            return result
+        elif torch.is_grad_enabled() and name not in ops.METADATA | ops.TOGGLES:
+            return self.call(name, func, args, kwargs)
+        return func(*args, **kwargs)
 
 
 def _with_dropped_arguments(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Kwargs:
@@ -330,7 +362,8 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _is_leaf(tensor: Tensor) -> bool:
-    return private.node_of(tensor) is None
+    """Only a view's node is asked for: `is_leaf` is quicker, but takes no account of its base."""
+    return tensor.is_leaf if private.base(tensor) is None else private.node_of(tensor) is None
 
 
 def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:
@@ -343,24 +376,3 @@ def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:
         elif type(item) is slice:
             found += _tensors_in((item.start, item.stop), depth + 1)
     return found
-
-
-def _takes_python_data(items: Sequence[Any]) -> bool:
-    """The caller passed numbers that are not literals of its own code."""
-    caller = sites.caller()
-    if caller is None or not sites.called_directly():
-        return False
-    literals = caller.f_code.co_consts
-    defaults = any(f.f_code.co_filename.endswith("functional.py") for f in sites.torch_frames())
-    pending = list(items)
-    while pending:
-        item = pending.pop()
-        if isinstance(item, numpy.ndarray | numpy.generic):
-            return True
-        if isinstance(item, list | tuple):
-            pending += item[:8]
-        elif isinstance(item, slice):
-            pending += [item.start, item.stop]
-        elif type(item) in (int, float, complex) and item not in literals and not defaults:
-            return True
-    return False

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradcli.errors import GradcliError, suggest
-from gradcli.facts.trace import Frame, Stack, Value, Watched
+from gradcli.facts.stacks import Frame, Stack
+from gradcli.facts.trace import Value, Watched
 from gradcli.runtime import nest, private, sites
 from gradcli.runtime.stats import measure
 from gradcli.trace.lines import following_lines

@@ -1,7 +1,8 @@
-"""Facts to findings: pure functions, a file per family."""
+"""What one trace shows, by a pure function per rule."""
 
 from __future__ import annotations
 
+from gradcli.diagnose.cause import Cause
 from gradcli.diagnose.passes import (
     backward,
     broadcast,
@@ -14,9 +15,8 @@ from gradcli.diagnose.passes import (
 )
 from gradcli.diagnose.passes.flow import Flow
 from gradcli.facts.trace import Trace
-from gradcli.report.model import Finding
 
-CHECKS = (
+RULES = (
     custom.check,
     registration.check,
     missing.check,
@@ -25,36 +25,21 @@ CHECKS = (
     broadcast.check,
     scale.check,
 )
-SYMPTOMS = ("no-gradient", "zero-gradient", "vanishing", "exploding")
-"""What a wrong backward can look like."""
 
 
-def diagnose(facts: Trace) -> list[Finding]:
-    flow = Flow(facts)
-    if facts.failure:  # the gradients are incomplete
-        misplaced = [found for found in registration.check(flow) if found.severity == "error"]
-        crash = backward.explain(flow, facts.failure)
-        if crash.code == "graph-reused" and any(found.code == "non-leaf" for found in misplaced):
-            return misplaced
-        # A parameter that the graph does not lead to would have had no gradient in any case.
-        cut_off = [
-            p for p in facts.with_status("none") if p.value not in flow.reached and not p.hidden
-        ]
-        return [
-            crash,
-            *misplaced,
-            *(f for f in missing.explain(flow, cut_off) if f.severity == "error"),
-        ]
-    findings = [found for check in CHECKS for found in check(flow)]
-    explained = {
-        subject
-        for found in findings
-        if found.code == "wrong-backward" and found.severity == "error"
-        for subject in found.subjects
-    }
-    return [f for f in findings if f.code not in SYMPTOMS or not explained.issuperset(f.subjects)]
+def diagnose(flow: Flow) -> list[Cause]:
+    if flow.trace.failure is None:
+        return [found for rule in RULES for found in rule(flow)]
+    # The gradients are incomplete.
+    misplaced = [found for found in registration.check(flow) if found.severity == "error"]
+    crash = backward.explain(flow, flow.trace.failure)
+    if crash.code == "graph-reused" and any(found.code == "non-leaf" for found in misplaced):
+        return misplaced
+    # A parameter that the graph does not lead to would have had no gradient in any case.
+    cut_off = [p for p in flow.lacking if p.value not in flow.reached and not p.hidden]
+    return [crash, *misplaced, *missing.explain(flow, [] if flow.trace.chance else cut_off)]
 
 
-def needs_probes(facts: Trace) -> bool:
+def needs_probes(trace: Trace) -> bool:
     """Whether a second, probed pass would have anything to explain."""
-    return bool(facts.failure or nonfinite.present(facts) or facts.with_status("zero"))
+    return bool(trace.failure or nonfinite.present(trace) or trace.with_status("zero"))

@@ -1,32 +1,32 @@
 """Follow a value that left torch, as a Python number or an array, back into it.
 
-The tracer sees `.item()` and `.numpy()`, and it sees Python data enter an op, but not what lies
-between. The source code shows that: a number that is only logged is named by no statement that
-computes a tensor.
+The tracer recognises a number that comes back as it left. What Python computes from it is out of
+sight, and the source shows where that goes: a number that is only logged reaches no op.
 """
 
 from __future__ import annotations
 
 import ast
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
-from gradcli.diagnose.passes.statements import spread, statements_in
-from gradcli.diagnose.source import enclosing
-from gradcli.facts.trace import Stack, Trace, Value
+from gradcli.diagnose.passes.statements import Path, Spread, enclosing, path_of
+from gradcli.facts.stacks import Stack
+from gradcli.facts.trace import Trace, Value
 
 Line = tuple[str, int]
 
 
-def reentries(facts: Trace) -> dict[Value, list[Value]]:
+def reentries(trace: Trace) -> dict[Value, list[Value]]:
     """For each value, the escapes whose data went into it."""
-    by_stack, on_line = defaultdict(list), defaultdict(list)
-    for escape in facts.escapes:
+    by_stack, on_line, links = defaultdict(list), defaultdict(list), defaultdict(list)
+    for escape in trace.escapes:
         by_stack[escape.stack].append(escape)
-    for value in facts.values if by_stack else ():
+    for value in trace.values if by_stack else ():
         for frame in value.stack:
             on_line[frame.file, frame.line].append(value)
 
-    links = defaultdict(list)
     for stack, escapes in by_stack.items():
         used, steered = _lines_reached(stack)
         for line in used | steered:
@@ -44,24 +44,38 @@ def _lines_reached(stack: Stack) -> tuple[set[Line], set[Line]]:
     """The lines that use the escaped value, and the lines that it decides to run."""
     used: set[Line] = set()
     steered: set[Line] = set()
-    for depth, frame in enumerate(stack):
+    inner, callee = Spread(None, returned=True), None
+    for frame in stack:
         scopes = enclosing(frame)
-        own = list(statements_in(scopes[-1].body))
-        in_class = len(scopes) > 1 and isinstance(scopes[-2], ast.ClassDef)
-        methods = [m for m in scopes[-2].body if isinstance(m, ast.FunctionDef)] if in_class else []
-        reached, tainted = spread(own, set(), frame.line)
-        returns = any(statement.returns for statement in reached)
-        if attributes := {name for name in tainted if name.startswith("self.")}:
-            for method in methods:
-                reached += spread(list(statements_in(method.body)), set(attributes), None)[0]
-        for statement in reached:
-            used.update((frame.file, line) for line in statement.lines)
-            if depth == 0:
-                picked = statement.picks & (
-                    tainted | {""} if frame.line in statement.lines else tainted
-                )
-                lines = (*statement.steers, *(statement.lines if picked else ()))
-                steered.update((frame.file, line) for line in lines)
-        if not returns:
+        filled = set(_filled(scopes[-1], frame.line, callee, inner.stored))
+        if not (inner.returned or filled):
             break
+        spread = Spread(frame.line if inner.returned else None, {frame.line: filled})
+        spread.follow(scopes[-1].body, set())
+        lasting = {path for path in spread.stored if path[0] == "self" and path[1:]}
+        for method in scopes[-2].body if lasting and scopes[1:] else ():
+            other = Spread(None, lines=spread.lines, steered=spread.steered)
+            other.follow(getattr(method, "body", []), lasting)
+        used.update((frame.file, line) for line in spread.lines)
+        steered.update((frame.file, line) for line in spread.steered if callee is None)
+        inner, callee = spread, scopes[-1]
     return used, steered
+
+
+def _filled(caller: Any, line: int, callee: Any, stored: set[Path]) -> Iterator[Path]:
+    """The caller's own paths for what a function has stored in its arguments, or in a global."""
+    if not isinstance(callee, ast.FunctionDef):
+        return
+    names = [each.arg for each in (*callee.args.posonlyargs, *callee.args.args)]
+    own = {n.id for n in ast.walk(callee) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+    own -= {
+        n for s in ast.walk(callee) if isinstance(s, ast.Global | ast.Nonlocal) for n in s.names
+    }
+    yield from (path for path in stored if path[0] not in (*own, *names))
+    calls = [n for n in ast.walk(caller) if isinstance(n, ast.Call) and n.lineno == line]
+    for call in [c for c in calls if path_of(c.func)[-1:] == (callee.name,)] or calls:
+        target = path_of(call.func)
+        receiver = target[:-1] if target[-1:] == (callee.name,) else target
+        given = dict(zip(names, [receiver] * (names[:1] == ["self"]) + [*map(path_of, call.args)]))
+        given |= {each.arg: path_of(each.value) for each in call.keywords if each.arg}
+        yield from (given[p[0]] + p[1:] for p in stored if given.get(p[0]) and p[0] not in own)

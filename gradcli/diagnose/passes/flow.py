@@ -3,58 +3,51 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from gradcli.diagnose.passes.escapes import reentries
-from gradcli.diagnose.source import site
-from gradcli.facts.trace import Parameter, Trace, Value, in_forward
+from gradcli.facts import ops
+from gradcli.facts.stacks import site
+from gradcli.facts.trace import (
+    Parameter,
+    Trace,
+    Value,
+    differentiated,
+    reach,
+)
 
 SUSPICION = {"detached": 0, "non-differentiable": 1, "no-grad": 2}
 """Of several cuts, the likeliest accident comes first. A `no_grad` block is usually meant."""
 
 
-def reach(starts: Iterable[Value], onward: Callable[[Value], Iterable[Value]]) -> dict[Value, None]:
-    """All that can be reached from `starts`, nearest first."""
-    queue = list(dict.fromkeys(starts))
-    seen = dict.fromkeys(queue)
-    for value in queue:
-        for other in onward(value):
-            if other not in seen:
-                seen[other] = None
-                queue.append(other)
-    return seen
-
-
 class Flow:
-    def __init__(self, facts: Trace) -> None:
-        self.facts = facts
+    def __init__(self, trace: Trace, excused: Collection[str] = ()) -> None:
+        """`excused` names the parameters that were not to get a gradient from this backward."""
+        self.trace = trace
+        self.lacking = [p for p in trace.with_status("none") if p.name not in excused]
 
     @cached_property
     def parameter_of(self) -> dict[Value, Parameter]:
         return {
-            parameter.value: parameter for parameter in self.facts.parameters if parameter.value
+            parameter.value: parameter for parameter in self.trace.parameters if parameter.value
         }
 
     @cached_property
     def _reentries(self) -> dict[Value, list[Value]]:
-        return reentries(self.facts)
+        return reentries(self.trace)
 
     def sources(self, value: Value) -> Sequence[Value]:
         """Where a value's numbers came from. How a parameter was initialised does not count."""
         if value.parameter:
-            return [source for source in value.sources if source.time >= self.facts.start] or (
-                value.sources if value.time >= self.facts.start else ()
+            return [source for source in value.sources if source.time >= self.trace.start] or (
+                value.sources if value.time >= self.trace.start else ()
             )
-        return (*value.sources, *self._reentries.get(value, ()))
-
-    def differentiated(self, starts: Iterable[Value]) -> dict[Value, None]:
-        """The values that a gradient of `starts` flows back to."""
-        return reach(starts, lambda v: () if v.cut or v.leaf or not v.live else v.sources)
+        return (*value.sources, *value.entered, *self._reentries.get(value, ()))
 
     @cached_property
     def reached(self) -> dict[Value, None]:
-        return self.differentiated(self.facts.roots)
+        return differentiated(self.trace.roots)
 
     @cached_property
     def cut_for(self) -> dict[Value, Value | None]:
@@ -71,7 +64,7 @@ class Flow:
                 if value.cut:
                     cuts.append(value)
 
-        flood(self.facts.roots, None)
+        flood(self.trace.roots, None)
         while cuts:
             layer = sorted(cuts, key=self._suspicion)
             cuts.clear()
@@ -80,12 +73,12 @@ class Flow:
         return result
 
     def _suspicion(self, cut: Value) -> tuple[bool, int, int]:
-        return cut.time < self.facts.start, SUSPICION[cut.cut or "no-grad"], -cut.time
+        return cut.time < self.trace.start, SUSPICION[cut.cut or "no-grad"], -cut.time
 
     @cached_property
     def consumers(self) -> dict[Value, list[Value]]:
         result = defaultdict(list)
-        for value in self.facts.values:
+        for value in self.trace.values:
             for source in value.sources:
                 result[source].append(value)
         return result
@@ -103,29 +96,55 @@ class Flow:
         return [value for value in reach(starts, onward) if value.cut and not value.parameter]
 
     @cached_property
+    def _from_weights(self) -> set[Value]:
+        found: set[Value] = set()
+        for value in self.trace.values:
+            known = [source in found or self._is_learnt(source) for source in value.sources]
+            scalars = (not source.live and source.size == 1 for source in value.sources)
+            if any(known) and all(a or b for a, b in zip(known, scalars)):
+                found.add(value)
+        return found
+
+    def _is_learnt(self, value: Value) -> bool:
+        return value.parameter or (value.leaf and value in self.parameter_of)
+
+    def is_weight(self, value: Value) -> bool:
+        """A parameter, or what is computed from parameters alone, such as its transpose."""
+        return self._is_learnt(value) or value in self._from_weights
+
+    def is_layer(self, value: Value) -> bool:
+        """The result of applying weights to data, other than element by element."""
+        if value.size == 1 or value.kind in ops.BROADCASTS or value.kind in ops.JOINS:
+            return False
+        return len(set(map(self.is_weight, value.sources))) == 2
+
+    @cached_property
     def _ends(self) -> dict[Value, tuple[int, int, Value]]:
+        """For each value off the way to the loss, the best place to say that its results end."""
         ends: dict[Value, tuple[int, int, Value]] = {}
-        for value in reversed(self.facts.values):
-            if value in self.cut_for:
+        for value in reversed(self.trace.values):
+            if value in self.cut_for or value.parameter:
                 continue
             users = self.consumers[value]
-            if value in self.facts.outputs:
-                own = (3, value.time, value)
-            elif value.live and not users:
-                own = (2, value.time, value)
-            else:  # a value that goes on only to be logged is dropped before the logging line
-                logging = any(site(u.stack) == site(value.stack) for u in users)
-                own = (int(value.live and not logging), value.time, value)
-            later = [ends[user] for user in users if user in ends]
-            ends[value] = max([own, *later], key=lambda end: end[:2])
+            found = [ends[user] for user in users if user in ends and self._uses(user, value)]
+            if value in self.trace.outputs:
+                found.append((3, value.time, value))
+            elif value.live and not users and (value.in_call or not self.is_weight(value)):
+                found.append((2, value.time, value))
+            elif not self.is_weight(value):  # what is only logged ends before the logging line
+                logged = any(site(user.stack) == site(value.stack) for user in users)
+                found.append((int(value.live and not logged), value.time, value))
+            if found:
+                ends[value] = max(found, key=lambda end: end[:2])
         return ends
 
+    def _uses(self, user: Value, value: Value) -> bool:
+        """To log a weight, or to keep an average of it, is no use of it."""
+        if user.live or user.in_call or self.is_weight(user) or not self.is_weight(value):
+            return True
+        return any(s in self.cut_for and not self.is_weight(s) for s in user.sources)
+
     def dropped(self, value: Value) -> Value | None:
-        """Where the results of a value that never reaches the loss come to an end."""
-        users = [
-            user
-            for user in self.consumers[value]
-            if user.live or not user.stack or in_forward(user.stack)
-        ]
-        ends = [self._ends[user] for user in users if user in self._ends and not user.parameter]
-        return max(ends, key=lambda end: end[:2])[2] if ends else None
+        """Where the results of a parameter that never reaches the loss come to an end."""
+        users = [u for u in self.consumers[value] if u in self._ends and self._uses(u, value)]
+        return max((self._ends[u] for u in users), key=lambda end: end[:2])[2] if users else None

@@ -6,7 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
-from gradcli.facts.trace import Health, Node, Trace, Value
+from gradcli.facts.trace import (
+    Health,
+    Node,
+    Trace,
+    Value,
+)
 
 C = TypeVar("C", bound=Hashable)
 
@@ -18,24 +23,27 @@ class Edge(NamedTuple):
     health: Health
 
 
-def arrivals(facts: Trace) -> dict[Node | Value, list[Edge]]:
+def arrivals(trace: Trace) -> dict[Node | Value, list[Edge]]:
     """The gradients that each node and leaf was sent. Reentrant checkpoints are spliced in."""
     result: dict[Node | Value, list[Edge]] = defaultdict(list)
-    spliced = {node.within for node in facts.nodes}
-    for node in facts.nodes:
+    spliced: set[tuple[Node, Node | Value]] = (
+        set()
+    )  # the edges of a checkpoint for which the nodes inside it stand
+    for node in trace.nodes:
         if node.within and not result[node]:
             result[node] = result[node.within]
-        for target, health in zip(node.edges, node.outgoing) if node not in spliced else ():
+        for target, health in zip(node.edges, node.outgoing):
             if node.within and isinstance(target, Value) and not target.leaf:
                 outer = (e for e in node.within.edges if isinstance(e, Node) and e.value is target)
                 target = next(outer, None)
-            if target and health:
+            if target and health and (node, target) not in spliced:
                 result[target].append(Edge(node, health))
+                spliced.update([(node.within, target)] if node.within else ())
     return result
 
 
 def origins(
-    facts: Trace,
+    trace: Trace,
     into: dict[Node | Value, list[Edge]],
     damaged: Callable[[Health], bool],
     born_in: Callable[[Node], C],
@@ -56,8 +64,8 @@ def origins(
         value = target.value if isinstance(target, Node) else target
         return [born_in_sum(value, [edge.sender.value for edge in into[target]])]
 
-    for node in facts.nodes:
+    for node in trace.nodes:
         if node.incoming and damaged(node.incoming) and (causes := received(node)):
             passed_on[node] = causes
-    leaves = [parameter.value for parameter in facts.parameters if parameter.value]
+    leaves = [parameter.value for parameter in trace.parameters if parameter.value]
     return {leaf: received(leaf) for leaf in leaves}

@@ -2,52 +2,56 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from gradcli.diagnose.passes.cut_causes import cut_help, cut_note
-from gradcli.diagnose.passes.flow import Flow, reach
-from gradcli.diagnose.source import enclosing, found_at, location, op_text, site
-from gradcli.facts.trace import Parameter, Stack, Value
-from gradcli.report.model import Finding
-from gradcli.report.names import common_module, parent, say
+from gradcli.diagnose.cause import Cause, Op, cause
+from gradcli.diagnose.passes.cuts import explain_cut, place_of
+from gradcli.diagnose.passes.flow import Flow
+from gradcli.facts.stacks import Stack, site
+from gradcli.facts.trace import (
+    Parameter,
+    Value,
+    reach,
+)
+from gradcli.report.names import common_module, parent
 
 CUTS = ("detached", "no-grad", "non-differentiable")
 CODES = (*CUTS, "unused", "dead-end", "no-gradient")
 
-
-def check(flow: Flow) -> Iterator[Finding]:
-    return explain(flow, flow.facts.with_status("none"))
+Explain = Callable[[Flow, list[Parameter], Any], Cause]
 
 
-def explain(flow: Flow, missing: list[Parameter]) -> Iterator[Finding]:
-    facts = flow.facts
+def check(flow: Flow) -> Iterator[Cause]:
+    return explain(flow, flow.lacking)
+
+
+def explain(flow: Flow, missing: list[Parameter]) -> Iterator[Cause]:
     if not missing:
         return
     lacking = set(missing)
     alive = {
         home
-        for parameter in facts.parameters
+        for parameter in flow.trace.parameters
         if parameter not in lacking or (parameter.value and _is_read(flow, parameter.value))
         for name in (parameter.name, *parameter.row.aliases)
         for home in _modules_above(name)
     }
-    groups: dict[Hashable, tuple[str, Value | Stack | None, list[Parameter]]] = {}
+    unseen = _ran_out_of_sight(flow)
+    groups: dict[Hashable, tuple[Explain, Any, list[Parameter]]] = {}
     for parameter in missing:
-        kind, clue = _cause(flow, parameter, alive)
+        how, clue = _clue(flow, parameter, alive)
+        if how is _unused and unseen:
+            how, clue = _unknown, unseen
         if isinstance(clue, Value):
-            key: Hashable = (kind, clue.cut, site(_place(clue)), facts.outputs.get(clue))
+            key: Hashable = (how, clue.cut, site(place_of(clue)), flow.trace.outputs.get(clue))
         else:  # unused layers whose lines are not known go by their module
-            key = (kind, site(clue or ()) or (parent(parameter.name) if kind == "unused" else None))
-        groups.setdefault(key, (kind, clue, []))[2].append(parameter)
-    for kind, clue, parameters in groups.values():
-        found = EXPLAIN[kind](flow, parameters, clue)
-        found.subjects = [parameter.name for parameter in parameters]
-        if not any(root.live for root in facts.roots):
-            found.notes.append("the loss has no graph at all, so `backward()` cannot run")
-        yield found
+            key = (how, site(clue or ()) or (parent(parameter.name) if how is _unused else None))
+        groups.setdefault(key, (how, clue, []))[2].append(parameter)
+    for how, clue, parameters in groups.values():
+        found = how(flow, parameters, clue).of(parameter.name for parameter in parameters)
+        yield found if flow.trace.has_graph else found.plus("graphless.noted")
 
 
 def _modules_above(name: str) -> Iterator[str]:
@@ -60,22 +64,40 @@ def _is_read(flow: Flow, value: Value) -> bool:
     return value in flow.cut_for or flow.dropped(value) is not None
 
 
-def _cause(flow: Flow, parameter: Parameter, alive: set[str]) -> tuple[str, Value | Stack | None]:
+def _ran_out_of_sight(flow: Flow) -> Value | None:
+    """A tensor that was computed from parameters by ops that the tracer did not see."""
+
+    def unseen(value: Value) -> bool:
+        return not value.op and value.live and not value.leaf
+
+    seen = (
+        source
+        for value in flow.reached
+        if not (unseen(value) or value.opaque)
+        for source in value.sources
+    )
+    for start in (*flow.trace.roots, *seen):
+        behind = reach([start], lambda v: v.sources if unseen(v) else ()) if unseen(start) else ()
+        leaves = (value for value in behind if value in flow.parameter_of)
+        if any(not any(user.op for user in flow.consumers[leaf]) for leaf in leaves):
+            return start
+    return None
+
+
+def _clue(flow: Flow, parameter: Parameter, alive: set[str]) -> tuple[Explain, Any]:
     value = parameter.value
-    if parameter.name in flow.facts.lucky:
-        return "lucky", None
     if value and (cut := flow.cut_for.get(value)):
-        return "cut", cut
+        return _cut, cut
     if value and value in flow.cut_for:
         if value.frozen_at:
-            return "refrozen", value.frozen_at
+            return _refrozen, value.frozen_at
         call = _closed_over_by(flow, value)
-        return ("cut", replace(call, cut="no-grad")) if call else ("unknown", None)
+        return (_cut, replace(call, cut="no-grad")) if call else (_unknown, None)
     if value and (end := flow.dropped(value)):
-        return "dead-end", end
+        return _dead_end, end
     if parameter.hidden:
-        return "unknown", None
-    return "unused", next((stack for path, stack in parameter.homes if path not in alive), ())
+        return _unknown, None
+    return _unused, next((stack for path, stack in parameter.homes if path not in alive), ())
 
 
 def _closed_over_by(flow: Flow, value: Value) -> Value | None:
@@ -83,66 +105,31 @@ def _closed_over_by(flow: Flow, value: Value) -> Value | None:
     onward = reach([value], lambda v: () if v.opaque else flow.toward_loss(v))
     calls = [v for v in onward if v.opaque]
     arguments = (source for call in calls for source in call.sources if source is not call.inner)
-    given = any(v in onward and not v.opaque for v in (*arguments, *flow.facts.roots))
+    given = any(v in onward and not v.opaque for v in (*arguments, *flow.trace.roots))
     return None if given else next(iter(calls), None)
-
-
-def _place(value: Value) -> Stack:
-    """Where to point for a cut: the op, or the block or decorator that switched gradients off."""
-    if not value.block:
-        return value.stack
-    depth = len(value.block)
-    if len(value.stack) > depth and value.stack[-depth:] == value.block:
-        called = value.stack[-depth - 1]
-        for decorator in getattr(enclosing(called)[-1], "decorator_list", ()):
-            if any(word in ast.unparse(decorator) for word in ("grad", "inference")):
-                return (called._replace(line=decorator.lineno), *value.block)
-    return value.block
-
-
-def _headline(parameters: list[Parameter]) -> str:
-    return say([parameter.name for parameter in parameters], "gets", "get") + " no gradient"
 
 
 def _it(flow: Flow, parameters: list[Parameter]) -> str:
     """The module that they make up, if they are all of it."""
     names = {parameter.name for parameter in parameters}
     common = common_module(list(names))
-    inside = (p for p in flow.facts.parameters if p.name.startswith(f"{common}."))
+    inside = (p for p in flow.trace.parameters if p.name.startswith(f"{common}."))
     whole = common and all(p.name in names or p.row.status == "frozen" for p in inside)
-    return f"`{common}`" if whole else "these parameters"
+    return common if whole else ""
 
 
-def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Finding:
-    it, place = _it(flow, parameters), _place(cut)
-    assert cut.cut
-    also = {"computed with gradients off": cut.stack}
-    found = found_at(place, cut.cut, _headline(parameters), also, notes=[cut_note(cut, it)])
-    cuts = flow.first_cuts(parameter.value for parameter in parameters if parameter.value)
-    others = {str(location(_place(c))): None for c in cuts if site(_place(c)) != site(place)}
-    if others:
-        found.notes.append(
-            f"its other paths to the loss are cut too, at {', '.join(list(others)[:3])}"
-        )
-    elif cuts and cut.cut != "no-grad":
-        found.notes.append(f"every path from {it} to the loss passes through this line")
-    found.help = cut_help(flow, cut, it) or found.help
-    return found
+def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Cause:
+    starts = [parameter.value for parameter in parameters if parameter.value]
+    return explain_cut(flow, cut, starts, _it(flow, parameters))
 
 
-def _dead_end(flow: Flow, parameters: list[Parameter], end: Value) -> Finding:
-    found = found_at(end.stack, "dead-end", _headline(parameters))
-    if output := flow.facts.outputs.get(end):
-        found.notes.insert(0, f"this value is returned as `{output}`, which the loss does not read")
-        found.help = f"add `{output}` to the loss, or `allow` these parameters if that is meant"
-    else:
-        found.notes.insert(
-            0, f"the result of {op_text(end.op)} on this line never reaches the loss"
-        )
-    return found
+def _dead_end(flow: Flow, parameters: list[Parameter], end: Value) -> Cause:
+    if output := flow.trace.outputs.get(end):
+        return cause("dead-end", "missing.output-ignored", at=end.stack, output=output)
+    return cause("dead-end", "missing.dropped", at=end.stack, op=Op(end.op))
 
 
-def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Finding:
+def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Cause:
     # Prefer the line that built the layer to a later one that only collects it.
     built = {
         next((f for f in p.value.stack if assigned and f[::2] == assigned[0][::2]), None)
@@ -151,54 +138,24 @@ def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Finding
     }
     if len(built) == 1 and (frame := built.pop()):
         assigned = (frame, *assigned[1:])
-    note = f"the forward pass computes nothing from {_it(flow, parameters)}"
-    note += ", created here" if assigned else ""
-    return found_at(assigned, "unused", _headline(parameters), notes=[note])
+    reason = "missing.unused-here" if assigned else "missing.unused"
+    return cause("unused", reason, at=assigned, it=_it(flow, parameters))
 
 
-def _lucky(flow: Flow, parameters: list[Parameter], _: None) -> Finding:
-    notes = [
-        "a branch was skipped at random, and got its gradient on a retry",
-        "DDP waits for every gradient, so it must be told that some are skipped by design",
-    ]
-    message = _headline(parameters) + " in this pass"
-    return found_at((), "unused", message, severity="info", notes=notes, help="")
+def _refrozen(flow: Flow, parameters: list[Parameter], frozen_at: Stack) -> Cause:
+    it = _it(flow, parameters)
+    return cause("frozen", "missing.refrozen", at=frozen_at, severity="error", it=it)
 
 
-def _refrozen(flow: Flow, parameters: list[Parameter], frozen_at: Stack) -> Finding:
-    return found_at(
-        frozen_at,
-        "frozen",
-        _headline(parameters),
-        severity="error",
-        notes=[f"`requires_grad` was off while the forward pass read {_it(flow, parameters)}"],
-        help="leave `requires_grad` on until after `backward()`",
-    )
-
-
-def _unknown(flow: Flow, parameters: list[Parameter], _: None) -> Finding:
+def _unknown(flow: Flow, parameters: list[Parameter], out_of_sight: Value | None) -> Cause:
+    if out_of_sight:
+        return cause("no-gradient", "missing.unknown", "missing.out-of-sight")
     starts = [parameter.value for parameter in parameters if parameter.value]
     onward = reach(starts, flow.toward_loss)
     unseen = next((v for v in onward if v.opaque or v.op == "autograd.grad"), None)
-    notes = ["the trace does not show why"]
+    found = cause("no-gradient", "missing.unknown", at=unseen.stack if unseen else ())
     if unseen is None:
-        if any(parameter.hidden for parameter in parameters):
-            notes.append("it belongs to a TorchScript module, which cannot be traced")
-        return found_at((), "no-gradient", _headline(parameters), notes=notes)
-    found = found_at(unseen.stack, "no-gradient", _headline(parameters), notes=notes)
-    found.notes.append(f"its way to the loss leads through {op_text(unseen.op)} on this line")
-    if unseen.op.endswith(".apply"):
-        found.help = "check that function's backward with `--verify`"
-    elif unseen.op == "autograd.grad":
-        found.help = "a derivative does not depend on a constant term; freeze or remove such a bias"
-    return found
-
-
-EXPLAIN: dict[str, Callable[[Flow, list[Parameter], Any], Finding]] = {
-    "cut": _cut,
-    "dead-end": _dead_end,
-    "unused": _unused,
-    "lucky": _lucky,
-    "refrozen": _refrozen,
-    "unknown": _unknown,
-}
+        hidden = flow.trace.values and any(parameter.hidden for parameter in parameters)
+        return found.plus("missing.hidden") if hidden else found
+    found = found.plus("missing.through", op=Op(unseen.op))
+    return found.plus("missing.through-function") if unseen.op.endswith(".apply") else found

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gradcli.diagnose.cause import Cause, Op, cause
 from gradcli.diagnose.passes import gradients
-from gradcli.diagnose.passes.flow import Flow, reach
-from gradcli.diagnose.source import found_at, op_text, site, value_text
-from gradcli.errors import shape_text
-from gradcli.facts.trace import Health, Node, Trace, Value
-from gradcli.report.model import Finding
-from gradcli.report.names import say
-
-PLACEHOLDERS = frozenset(
-    "masked_fill masked_fill_ where full full_like new_full fill_ fill_diagonal_ index_fill "
-    "index_fill_ index_put_ scatter scatter_ __setitem__ tensor as_tensor new_tensor pad triu "
-    "triu_ tril empty empty_like new_empty".split()
+from gradcli.diagnose.passes.flow import Flow
+from gradcli.facts import ops
+from gradcli.facts.stacks import site
+from gradcli.facts.trace import (
+    Health,
+    Node,
+    Trace,
+    Value,
+    reach,
 )
-"""Ops that compute nothing. A non-finite value that starts in one is a mask, or unwritten."""
-
-SPREADS = ("std", "var", "std_mean", "var_mean")
-NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "cdist", "hypot", "atan2", "angle", *SPREADS)
-SPECTRA = ("linalg_eigh", "linalg_eig", "linalg_svd", "svd")
 
 
 class Birth(NamedTuple):
@@ -31,35 +26,36 @@ class Birth(NamedTuple):
     node: Node | None = None  # set for a birth in backward
 
 
-def present(facts: Trace) -> bool:
-    return _loss_is_bad(facts) or bool(facts.with_status("non-finite"))
+def present(trace: Trace) -> bool:
+    return _loss_is_bad(trace) or bool(trace.with_status("non-finite"))
 
 
-def _loss_is_bad(facts: Trace) -> bool:
-    return facts.loss is not None and not math.isfinite(facts.loss)
+def _loss_is_bad(trace: Trace) -> bool:
+    return trace.loss is not None and not math.isfinite(trace.loss)
 
 
 def _bad(value: Value) -> bool:
     return value.health is not None and not value.health.finite
 
 
-def check(flow: Flow) -> Iterator[Finding]:
-    facts = flow.facts
-    if not present(facts):
+def check(flow: Flow) -> Iterator[Cause]:
+    trace = flow.trace
+    if not present(trace):
         return
     forward = _Forward(flow)
-    of_loss = next((Birth(forward.birth(root)) for root in facts.roots if _bad(root)), None)
+    roots = filter(_bad, trace.roots if trace.values else ())
+    of_loss = next((Birth(forward.birth(root)) for root in roots), None)
     causes = gradients.origins(
-        facts,
-        gradients.arrivals(facts),
+        trace,
+        gradients.arrivals(trace),
         lambda health: not health.finite,
         forward.blame,
         lambda value, _: Birth(value),
     )
     groups: dict[Any, tuple[Birth | None, list[str]]] = {}
-    if _loss_is_bad(facts):
+    if _loss_is_bad(trace):
         groups[of_loss and site(of_loss.value.stack)] = of_loss, []
-    for parameter in facts.with_status("non-finite"):
+    for parameter in trace.with_status("non-finite"):
         births = causes.get(parameter.value, []) if parameter.value else []
         # Once the loss is spoilt, what backward makes of it is a consequence.
         in_forward = [birth for birth in births if birth.node is None and _bad(birth.value)]
@@ -69,7 +65,13 @@ def check(flow: Flow) -> Iterator[Finding]:
             if names[-1:] != [parameter.name]:
                 names.append(parameter.name)
     for birth, names in groups.values():
-        yield _finding(flow, birth, names, _loss_is_bad(facts) and birth == of_loss)
+        found = (_explain(flow, birth) if birth else cause("non-finite", "nonfinite.unseen")).of(
+            names
+        )
+        if _loss_is_bad(trace) and birth == of_loss:
+            reason = "nonfinite.loss-and-gradients" if names else "nonfinite.loss"
+            found = found.plus(reason, loss=trace.loss)
+        yield found
 
 
 class _Forward:
@@ -84,10 +86,10 @@ class _Forward:
         return [source for source in sources if _bad(source)]
 
     def innocent(self, value: Value) -> bool:
-        if value in self.flow.facts.inputs or value.parameter or not value.health:
+        if value in self.flow.trace.inputs or value.parameter or not value.health:
             return False
         unseen_mask = not value.op and not value.health.nans and value.health.high < math.inf
-        return value.op in PLACEHOLDERS or unseen_mask
+        return value.kind in ops.PLACEHOLDERS or unseen_mask
 
     def birth(self, start: Value) -> Value:
         unknown = reach([start], lambda v: [] if v in self.births else self.operands(v))
@@ -110,98 +112,58 @@ class _Forward:
         return Birth(value, node)
 
 
-def _kind(health: Health | None) -> str:
-    return "NaN" if health and health.nans else "Inf" if health else "NaN or Inf"
-
-
-def _share(health: Health) -> str:
-    return f"{_kind(health)} in {health.nans or health.infs:,} of {health.size:,} elements"
-
-
-def _finding(flow: Flow, birth: Birth | None, names: list[str], spoils_loss: bool) -> Finding:
-    parts = [f"the loss is {flow.facts.loss}"] * spoils_loss
-    parts += [say(names, "gets a non-finite gradient", "get non-finite gradients")] if names else []
-    message = ", and ".join(parts)
-    if birth is None:
-        note = "where the value is born was not seen"
-        return found_at((), "non-finite", message, subjects=names, notes=[note], help="")
-    value = birth.value
-    stack, also = value.stack, {}
+def _explain(flow: Flow, birth: Birth) -> Cause:
+    value, trace = birth.value, flow.trace
+    found = cause("non-finite", at=value.stack, op=Op.of(value), health=value.health)
     if birth.node:
-        notes, help = _in_backward(value, birth.node)
-    elif not _bad(value):
-        notes, help = (
-            ["finite gradients overflow where they add up"],
-            "scale the loss or weights down",
-        )
-    elif name := _given(flow, value):
-        assert value.health
-        notes, help = [f"{name} already holds {_share(value.health)}"], "clean it before it is used"
-        reader = next((user.stack for user in flow.consumers[value] if user.stack), ())
-        writes = value.memory.writes if value.memory else []
-        stack = next((write.stack for write in reversed(writes) if write.stack), stack) or reader
-        also = {"first read here": reader}
-        if writes and writes[-1].op == "optimizer.step" and value in flow.parameter_of:
-            help = (
-                "keep the weights in float32; in float16, an `eps` such as Adam's rounds to 0"
-                if flow.parameter_of[value].row.dtype == "float16"
-                else "check this optimizer's learning rate and `eps`"
-            )
-    else:
-        notes, help = _in_forward(value)
-        if flow.facts.loss is not None and not _loss_is_bad(flow.facts):
-            notes.append(
-                "a later op, such as `torch.where`, hides it from the loss but not from backward"
-            )
-            help = "keep this op's operand in range, even where its result is discarded"
-    found = found_at(stack, "non-finite", message, also, subjects=names, notes=notes)
-    found.help = help or found.help
+        return _in_backward(found, value, birth.node)
+    if not _bad(value):
+        return found.plus("nonfinite.sum")
+    older = not value.op or (value.time < trace.start and not value.hazard)
+    if older or value in trace.inputs or value in flow.parameter_of:
+        return _given(flow, found, value)
+    found = _in_forward(found.plus("nonfinite.forward"), value)
+    hidden = trace.loss is not None and not _loss_is_bad(trace)
+    return found.plus("nonfinite.hidden") if hidden else found
+
+
+def _given(flow: Flow, found: Cause, value: Value) -> Cause:
+    """A tensor that was non-finite before the pass touched it."""
+    reader = next((user.stack for user in flow.consumers[value] if user.stack), ())
+    writes = value.memory.writes if value.memory else []
+    written = next((write.stack for write in reversed(writes) if write.stack), value.stack)
+    found = replace(found, stack=written or reader)
+    if name := flow.trace.inputs.get(value):
+        return found.plus("nonfinite.input", name=name, reader=reader)
+    if (parameter := flow.parameter_of.get(value)) is None:
+        return found.plus("nonfinite.older", reader=reader)
+    found = found.plus("nonfinite.weight", name=parameter.name, reader=reader)
+    if writes and writes[-1].op == "optimizer.step":
+        half = parameter.row.dtype == "float16"
+        return found.plus("nonfinite.half-update" if half else "nonfinite.update")
     return found
 
 
-def _given(flow: Flow, value: Value) -> str:
-    """Name a tensor that was non-finite before the pass touched it."""
-    if value in flow.facts.inputs:
-        return f"the input `{flow.facts.inputs[value]}`"
-    if value in flow.parameter_of:
-        return f"the weight `{flow.parameter_of[value].name}`"
-    unseen = not value.op or (value.time < flow.facts.start and not value.hazard)
-    return "this tensor" if unseen else ""
-
-
-def _in_forward(value: Value) -> tuple[list[str], str]:
+def _in_forward(found: Cause, value: Value) -> Cause:
     assert value.health
-    notes = [f"born in forward: {value_text(value)} gives {_share(value.health)}"]
     operands = [source.health for source in value.sources if source.health]
     first = operands[0] if operands else None
     if value.hazard:
-        return [*notes, value.hazard], ""
-    if value.op in PLACEHOLDERS:
-        return (
-            notes,
-            "keep masked and unwritten entries out of the loss, or fill them with a finite number",
-        )
+        return found.plus("nonfinite.hazard", hazard=value.hazard)
+    if value.kind in ops.PLACEHOLDERS:
+        return found.plus("nonfinite.placeholder")
     if any(not operand.finite for operand in operands):
-        if "softmax" in value.op or "attention" in value.op:
-            return [*notes, "a whole row is masked with -inf"], "leave each row one unmasked entry"
-        notes.append("its operand holds Inf from a mask, and 0 * Inf and Inf - Inf are NaN")
-        return notes, "mask with a large finite number, or leave the masked entries out of this op"
+        weighs = "softmax" in value.op or "attention" in value.op
+        return found.plus("nonfinite.masked-row" if weighs else "nonfinite.mask")
     if first and first.size == 0:
-        return [*notes, "its operand is empty"], "handle the case in which nothing is selected"
-    if first and value.op in SPREADS and first.size == value.health.size:
-        notes.append(
-            f"it is taken over one element (of a {shape_text(value.sources[0].shape)} tensor)"
-        )
-        return notes, "pass `correction=0`, or make sure that there are at least two elements"
+        return found.plus("nonfinite.empty")
+    if first and value.kind in ops.SPREADS and first.size == value.health.size:
+        return found.plus("nonfinite.one-element", shape=value.sources[0].shape)
     if value.health.nans and value.op in ("cross_entropy", "nll_loss"):
-        return notes, "check that some targets differ from `ignore_index`"
-    if value.health.infs and (reached := _largest(operands)):
-        notes.append(f"its operands are finite, and reach {reached:.3g} in magnitude")
-        return (
-            notes,
-            "scale the operands down or use a wider dtype; if they grew, lower the learning rate",
-        )
-    return notes, ""
+        return found.plus("nonfinite.all-ignored")
+    if value.health.infs and (largest := _largest(operands)):
+        return found.plus("nonfinite.overflow", largest=largest)
+    return found
 
 
 def _largest(operands: list[Health]) -> float:
@@ -209,26 +171,19 @@ def _largest(operands: list[Health]) -> float:
     return max(filter(math.isfinite, ends), default=0.0)
 
 
-def _in_backward(value: Value, node: Node) -> tuple[list[str], str]:
+def _in_backward(found: Cause, value: Value, node: Node) -> Cause:
     damage = next((health for health in node.outgoing if health and not health.finite), None)
-    outcome = _share(damage) if damage else "NaN or Inf"
-    notes = [f"born in backward: the derivative of {value_text(value)} gives {outcome}"]
+    found = found.plus("nonfinite.backward", health=damage or "NaN or Inf")
     if value.hazard:
-        return [*notes, value.hazard], ""
+        return found.plus("nonfinite.hazard", hazard=value.hazard)
     if any(source.health and source.health.nans for source in value.sources):
-        notes.append("its operand holds NaN, and masking the result is too late: 0 * NaN is NaN")
-        return notes, "replace or drop the NaN entries before this op"
+        return found.plus("nonfinite.nan-operand")
     if any(_bad(source) for source in value.sources):
-        notes.append("its operand holds Inf from a mask, and 0 * Inf is NaN")
-        return notes, "apply the mask after this op, or mask with a large finite number"
-    if value.op in NORMS and value.health and value.health.zeros:
-        zeros = f"{value.health.zeros:,} of {value.health.size:,}"
-        return [*notes, f"{op_text(value.op)} is 0 in {zeros} elements, where it has no slope"], ""
-    if value.op in SPECTRA:
-        notes.append("this derivative divides by the gaps between eigenvalues or singular values")
-        return notes, "make those values distinct, or use the values without the vectors"
-    if node.incoming and (reached := _largest([node.incoming])):
-        notes.append(
-            f"the gradient that it received is finite, and reaches {reached:.3g} in magnitude"
-        )
-    return notes, ""
+        return found.plus("nonfinite.inf-operand")
+    if value.kind in ops.NORMS and value.health and value.health.zeros:
+        return found.plus("nonfinite.no-slope", result=value.health)
+    if value.kind in ops.SPECTRA:
+        return found.plus("nonfinite.spectrum")
+    if node.incoming and (largest := _largest([node.incoming])):
+        return found.plus("nonfinite.large-gradient", largest=largest)
+    return found

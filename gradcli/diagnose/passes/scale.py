@@ -11,17 +11,20 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
+from gradcli.diagnose.cause import Cause, cause
 from gradcli.diagnose.passes.flow import Flow
-from gradcli.diagnose.source import found_at
-from gradcli.facts.trace import Parameter, Value
-from gradcli.report.model import Finding
-from gradcli.report.names import parent, say
+from gradcli.facts import ops
+from gradcli.facts.trace import (
+    Parameter,
+    Value,
+    differentiated,
+)
+from gradcli.report.names import parent
 
 VANISHING_RATIO = 1e-5
 FADED_RATIO = 1e-2  # what the finding names, and what must remain without the two largest drops
 EXPLODING_RMS = 1e6
 FEW_VALUES = 4  # per channel, in a batch normalisation
-RECURRENT = ("rnn_tanh", "rnn_relu", "lstm", "gru")
 MANY_STEPS = 10
 
 
@@ -31,8 +34,8 @@ class Layer(NamedTuple):
     use: Value | None  # the first op that reads it
 
 
-def check(flow: Flow) -> Iterator[Finding]:
-    if flow.facts.with_status("non-finite"):
+def check(flow: Flow) -> Iterator[Cause]:
+    if flow.trace.with_status("non-finite"):
         return
     layers = _layers(flow)
     if layers and max(layer.rms for layer in layers) > EXPLODING_RMS:
@@ -48,11 +51,11 @@ def _rms(parameter: Parameter) -> float:
 def _layers(flow: Flow) -> list[Layer]:
     """The weight matrices and kernels with a gradient, in the order that forward reads them."""
     layers = []
-    for parameter in flow.facts.with_status("ok"):
+    for parameter in flow.trace.with_status("ok"):
         if len(parameter.row.shape) > 1 and _rms(parameter) and not parameter.row.shard:
             users = flow.consumers[parameter.value] if parameter.value else []
             use = next((user for user in users if user.live), None)
-            if not (use and use.op.startswith("embedding")):
+            if not (use and use.kind in ops.LOOKUPS and use.sources[1:]):
                 layers.append(Layer(parameter, _rms(parameter), use))
     if all(layer.use for layer in layers):
         layers.sort(key=lambda layer: layer.use.time if layer.use else 0)
@@ -61,29 +64,19 @@ def _layers(flow: Flow) -> list[Layer]:
 
 def _normalisations(flow: Flow) -> list[Value]:
     return [
-        v for v in flow.facts.values if v.op == "batch_norm" and len(v.shape) > 1 and v.shape[1]
+        v for v in flow.trace.values if v.op == "batch_norm" and len(v.shape) > 1 and v.shape[1]
     ]
 
 
-def _exploding(flow: Flow, layers: list[Layer]) -> Finding:
+def _exploding(flow: Flow, layers: list[Layer]) -> Cause:
     peak = max(layers, key=lambda layer: layer.rms)
     first = next(layer for layer in layers if layer.rms > EXPLODING_RMS)
-    names = [p.name for p in flow.facts.parameters if _rms(p) > EXPLODING_RMS / 1000]
-    found = found_at(
-        first.use.stack if first.use else (),
-        "exploding",
-        say(names, "gets a huge gradient", "get huge gradients"),
-        subjects=names,
-        notes=[f"the RMS gradient of `{peak.weight.name}` is {peak.rms:.1e}"],
-    )
-    fewest = min(
-        (math.prod(v.shape) // v.shape[1] for v in _normalisations(flow)), default=math.inf
-    )
-    if fewest <= FEW_VALUES and flow.facts.training:
-        found.severity, found.help = "info", "use a larger input or batch"
-        found.notes.append(
-            f"a batch normalisation sees only {fewest} values, which inflates gradients"
-        )
+    names = [p.name for p in flow.trace.parameters if _rms(p) > EXPLODING_RMS / 1000]
+    found = cause("exploding", at=first.use.stack if first.use else (), of=names)
+    found = found.plus("scale.exploding", peak=peak.weight.name, high=peak.rms)
+    fewest = min((v.size // v.shape[1] for v in _normalisations(flow)), default=math.inf)
+    if fewest <= FEW_VALUES and flow.trace.training:
+        return found.plus("scale.few-values", "info", fewest=fewest)
     return found
 
 
@@ -92,7 +85,7 @@ def _fades_through_time(flow: Flow, climb: list[Layer]) -> bool:
 
     def recurs(layer: Layer) -> bool:
         uses = flow.consumers[layer.weight.value] if layer.weight.value else []
-        return len(uses) >= MANY_STEPS or any(use.op in RECURRENT for use in uses)
+        return len(uses) >= MANY_STEPS or any(use.op in ops.RECURRENT for use in uses)
 
     first = climb[0]
     # A learnt initial state is meant to be forgotten.
@@ -101,7 +94,7 @@ def _fades_through_time(flow: Flow, climb: list[Layer]) -> bool:
     return any(recurs(b) and a.rms < VANISHING_RATIO * b.rms for a, b in pairwise(climb))
 
 
-def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
+def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Cause]:
     first, peak = layers[0], max(layers, key=lambda layer: layer.rms)
     ratio = first.rms / peak.rms
     if ratio >= VANISHING_RATIO:
@@ -113,7 +106,7 @@ def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
     if math.prod(steps[:-2]) * FADED_RATIO <= 1 and not through_time:
         return
     # The first weight may sit on a quiet branch, as a query does, past which the gradient flows.
-    before = flow.differentiated(s for s in (first.use.sources if first.use else ()) if not s.leaf)
+    before = differentiated(s for s in (first.use.sources if first.use else ()) if not s.leaf)
     earlier = [p for value, p in flow.parameter_of.items() if value in before]
     if any(_rms(parameter) > 10 * VANISHING_RATIO * peak.rms for parameter in earlier):
         return
@@ -121,23 +114,19 @@ def _vanishing(flow: Flow, layers: list[Layer]) -> Iterator[Finding]:
     modules = {parent(layer.weight.name) for layer in faded}
     names = [
         parameter.name
-        for parameter in flow.facts.with_status("ok")
+        for parameter in flow.trace.with_status("ok")
         if parent(parameter.name) in modules and _rms(parameter) < 10 * FADED_RATIO * peak.rms
     ]
-    note = (
-        f"over {len(climb)} layers the RMS gradient falls from {peak.rms:.1e} at "
-        f"`{peak.weight.name}` to {first.rms:.1e} at `{first.weight.name}`"
-    )
-    message = say(names, "gets a vanishing gradient", "get vanishing gradients")
-    found = found_at(
-        first.use.stack if first.use else (), "vanishing", message, subjects=names, notes=[note]
+    found = cause("vanishing", at=first.use.stack if first.use else (), of=names, layers=len(climb))
+    found = found.plus(
+        "scale.vanishing",
+        peak=peak.weight.name,
+        high=peak.rms,
+        first=first.weight.name,
+        low=first.rms,
     )
     if through_time:
-        found.notes.append("it fades over the steps of a recurrent layer")
-        found.help = "feed this result in at every step, or shorten the sequence"
-    if not flow.facts.training and _normalisations(flow):
-        found.severity, found.help = "info", "use train mode, or load trained weights"
-        found.notes.append(
-            "in eval mode, a batch normalisation that was never trained does not normalise"
-        )
+        found = found.plus("scale.through-time")
+    if not flow.trace.training and _normalisations(flow):
+        found = found.plus("scale.untrained-norm", "info")
     yield found

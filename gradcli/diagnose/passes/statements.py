@@ -1,68 +1,121 @@
-"""How a value travels through the statements of one function, by the names in its source."""
+"""How a Python value travels through one function, going by its source."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
-from dataclasses import dataclass
+import linecache
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from gradcli.facts.stacks import Frame
+
+SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+FILLS = ("append", "extend", "insert", "add", "update", "setdefault")
+
+Path = tuple[str, ...]
+"""A variable and what is taken from it: `stats["gain"].x` is ("stats", "gain", "x")."""
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def enclosing(frame: Frame) -> list[Any]:
+    """The module, classes and functions around a line, outermost first."""
+    tree = _parse("".join(linecache.getlines(frame.file)))
+    return [tree] + [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, SCOPES) and node.lineno <= frame.line <= (node.end_lineno or 0)
+    ]
 
 
 @dataclass
-class Statement:
-    lines: range
-    reads: set[str]
-    binds: set[str]
-    returns: bool
-    steers: range  # the body of a branch or loop
-    picks: set[str]  # names that select something to call, as in `self.experts[i](x)`
+class Spread:
+    """Where the result of one line goes. An assignment of something else ends its way."""
 
+    line: int | None
+    given: dict[int, set[Path]] = field(default_factory=dict)  # filled by a call on that line
+    lines: set[int] = field(default_factory=set)  # that use it
+    steered: set[int] = field(default_factory=set)  # that run or not because of it
+    stored: set[Path] = field(default_factory=set)
+    returned: bool = False
 
-def spread(
-    statements: list[Statement], tainted: set[str], line: int | None
-) -> tuple[list[Statement], set[str]]:
-    """The statements that a line or the tainted names lead to, and the names tainted by them."""
-    reached: list[Statement] = []
-    while fresh := [s for s in statements if line in s.lines or s.reads & tainted]:
-        statements = [s for s in statements if s not in fresh]
-        reached += fresh
-        tainted.update(*(statement.binds for statement in fresh))
-    return reached, tainted
+    def follow(self, body: list[ast.stmt], held: set[Path]) -> set[Path]:
+        """From the paths that hold the value before these statements to those that do after."""
+        for node in body:
+            if isinstance(node, SCOPES):
+                continue
+            parts = [getattr(node, name, []) for name in ("body", "orelse", "finalbody")]
+            parts += [
+                case.body for name in ("handlers", "cases") for case in getattr(node, name, [])
+            ]
+            loops = isinstance(node, ast.For | ast.While)
+            for _ in range(1 + loops):
+                held = self._head(node, parts[0], held)
+                after = [self.follow(part, held) for part in parts if part]
+                always = isinstance(node, ast.With) or (isinstance(node, ast.If) and parts[1])
+                held = (set() if always else held).union(*after)
+        return held
 
-
-def statements_in(body: list[ast.stmt]) -> Iterator[Statement]:
-    for node in body:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            continue
-        inner = [s for part in ("body", "orelse", "finalbody") for s in getattr(node, part, [])]
-        head = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-        parts = [part for expression in head for part in ast.walk(expression)]
+    def _head(self, node: ast.stmt, body: list[ast.stmt], held: set[Path]) -> set[Path]:
         end = (node.end_lineno or node.lineno) + 1
-        last = max(inner[0].lineno, node.lineno + 1) if inner else end
-        binds = {_name(p) for p in parts if isinstance(getattr(p, "ctx", None), ast.Store)}
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            method = node.value.func
-            if isinstance(method, ast.Attribute) and method.attr in _FILLS:
-                binds.add(_name(method.value))
-        callees = [p.func for p in parts if isinstance(p, ast.Call)]
-        indices = [callee.slice for callee in callees if isinstance(callee, ast.Subscript)]
-        yield Statement(
-            lines=range(node.lineno, last),
-            reads={_name(p) for p in parts if isinstance(getattr(p, "ctx", None), ast.Load)} - {""},
-            binds=binds - {"", "self"},
-            returns=isinstance(node, ast.Return),
-            steers=range(last, end) if isinstance(node, ast.If | ast.While | ast.For) else range(0),
-            picks={_name(part) for index in indices for part in ast.walk(index)},
-        )
-        yield from statements_in(inner)
+        lines = range(node.lineno, max(body[0].lineno, node.lineno + 1) if body else end)
+        head = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        nodes = [each for expression in head for each in ast.walk(expression)]
+        targets = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)]
+        filled = {path for line in lines for path in self.given.get(line, ())}
+        self.stored |= filled
+        starts = self.line in lines
+        if not starts and not _overlap(_reads(head), held):
+            whole = {path_of(n) for n in targets if not isinstance(n, ast.Subscript)}
+            ended = whole if isinstance(node, ast.Assign | ast.AnnAssign) else ()
+            return {p for p in held if not any(n and p[: len(n)] == n for n in ended)} | filled
+        self.lines.update(lines)
+        self.returned |= isinstance(node, ast.Return)
+        if isinstance(node, ast.If | ast.While | ast.For):
+            self.steered.update(range(lines.stop, end))
+        callees = [n.func for n in nodes if isinstance(n, ast.Call)]
+        picks = [callee.slice for callee in callees if isinstance(callee, ast.Subscript)]
+        if picks and (starts or _overlap(_reads(picks), held)):  # as in `self.experts[i](x)`
+            self.steered.update(lines)
+        targets += [c.value for c in callees if isinstance(c, ast.Attribute) and c.attr in FILLS]
+        bound = set(filter(None, map(path_of, targets)))
+        self.stored |= bound
+        return held | bound | filled
 
 
-_FILLS = ("append", "extend", "insert", "add", "update", "setdefault")
-
-
-def _name(node: ast.AST) -> str:
-    """`h` for `h[0].x`, and `self.scale` for `self.scale[0]`."""
+def path_of(node: ast.AST) -> Path:
+    """As far as it is spelt out: `rows[i].x` is only ("rows",)."""
+    keys: list[str] = []
     while isinstance(node, ast.Subscript | ast.Attribute):
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
-            return f"self.{node.attr}"
+        if isinstance(node, ast.Attribute):
+            keys.insert(0, node.attr)
+        elif isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
+            keys.insert(0, node.slice.value)
+        else:
+            keys = []
         node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
+    return (node.id, *keys) if isinstance(node, ast.Name) else ()
+
+
+def _reads(nodes: Iterable[ast.AST], inner: bool = False) -> Iterator[Path]:
+    """The longest paths that expressions read. A method reads all of its object."""
+    for node in nodes:
+        part = isinstance(node, ast.Attribute | ast.Subscript | ast.Name)
+        if part and not inner and not isinstance(getattr(node, "ctx", None), ast.Store):
+            yield path_of(node)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            yield path_of(node.func.value) if path_of(node.func.value) != ("self",) else ()
+        for child in ast.iter_child_nodes(node):
+            yield from _reads([child], inner=part and child is getattr(node, "value", None))
+
+
+def _overlap(read: Iterable[Path], held: set[Path]) -> bool:
+    return any(a[: len(b)] == b[: len(a)] for a in read if a for b in held)

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 
-from gradcli.diagnose.passes.flow import Flow, reach
-from gradcli.diagnose.source import location, op_text
+from gradcli.diagnose.passes.flow import Flow
+from gradcli.diagnose.wording import op_text
 from gradcli.errors import listing
-from gradcli.facts.trace import Trace, Value, Watched
+from gradcli.facts import ops
+from gradcli.facts.stacks import location
+from gradcli.facts.trace import (
+    Trace,
+    Value,
+    Watched,
+    reach,
+)
 from gradcli.report.model import TensorRow
 
-ELEMENTWISE = frozenset(
-    "add sub rsub mul div true_divide pow where maximum minimum "
-    "expand expand_as broadcast_to".split()
-)
 
-
-def tensor_rows(facts: Trace, passes: int = 1) -> list[TensorRow]:
-    flow = Flow(facts)
+def tensor_rows(trace: Trace, passes: int = 1) -> list[TensorRow]:
+    flow = Flow(trace)
     seen: Counter[tuple[str, bool]] = Counter()
     rows = []
-    for watched in facts.watched:
+    for watched in trace.watched:
         key = watched.name, watched.kind == "module"
         grad = watched.grad
         row = TensorRow(
@@ -40,7 +41,7 @@ def tensor_rows(facts: Trace, passes: int = 1) -> list[TensorRow]:
         else:
             row.reason = (
                 "backward raised"
-                if facts.failure
+                if trace.failure
                 else why_none(flow, watched.value, watched.floating)
             )
         rows.append(row)
@@ -64,7 +65,7 @@ def _notes(flow: Flow, watched: Watched, passes: int) -> list[str]:
             f"its gradient has accumulated over {passes} backward passes, with no zeroing between"
         )
     for user in flow.consumers[value]:
-        if user.op.strip("_") in ELEMENTWISE and math.prod(user.shape) > math.prod(value.shape):
+        if user.kind in ops.BROADCASTS and user.size > value.size:
             notes.append(
                 f"it was broadcast from {tuple(value.shape)} to {tuple(user.shape)} "
                 f"by {_at(user)}, and its gradient is summed back to its own shape"
@@ -92,7 +93,7 @@ def why_none(flow: Flow, value: Value, floating: bool = True) -> str:
     fed = [source for source in value.sources if source.live and source in flow.reached]
     if not fed or all(source.leaf for source in fed):
         return reason
-    read = [name for output, name in flow.facts.outputs.items() if output in flow.reached]
+    read = [name for output, name in flow.trace.outputs.items() if output in flow.reached]
     reason += (
         f": it is a sibling of {listing(read[:1]) or 'what the loss reads'}, not its ancestor. "
     )

@@ -6,40 +6,44 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from gradcli.diagnose.cause import Cause
 from gradcli.diagnose.passes import gradients
-from gradcli.diagnose.passes.flow import Flow, reach
-from gradcli.diagnose.passes.zero_causes import STEPS, Cause, zero_finding
-from gradcli.diagnose.source import site
-from gradcli.facts.trace import Node, Parameter, Value
-from gradcli.report.model import Finding
+from gradcli.diagnose.passes.flow import Flow
+from gradcli.diagnose.passes.zero_causes import Block, explain_block
+from gradcli.facts import ops
+from gradcli.facts.stacks import site
+from gradcli.facts.trace import (
+    Node,
+    Parameter,
+    Value,
+    reach,
+)
 
 LINEAR = ("linear", "conv", "add", "sub", "rsub", "matmul", "expand", "repeat", "multi_head")
-JOINING = ("cat", "stack", "__setitem__", "add", "add_", "sub", "sub_")
 GATHERING = ("Cat", "Stack", "CopySlices", "IndexPut", "Scatter", "PadNd")
 """Backward nodes that only hand each operand its share of the gradient."""
 
 
-def check(flow: Flow) -> Iterator[Finding]:
-    facts = flow.facts
-    zeroed = facts.with_status("zero")
-    if not zeroed or math.isnan(facts.loss or 0.0):
+def check(flow: Flow) -> Iterator[Cause]:
+    trace = flow.trace
+    zeroed = trace.with_status("zero")
+    if not zeroed or math.isnan(trace.loss or 0.0):
         return
     search = _Search(flow)
-    causes = gradients.origins(
-        facts, search.into, lambda h: h.zero, search.cause, search.cancellation
+    blocks = gradients.origins(
+        trace, search.into, lambda h: h.zero, search.block, search.cancellation
     )
-    of = {p: causes.get(p.value, []) if p.value else [] for p in zeroed}
+    of = {p: blocks.get(p.value, []) if p.value else [] for p in zeroed}
     passing = _passing(flow, of)
     stuck = _clusters(flow, {p: of[p] for p in zeroed if p not in passing})
-    groups: dict[Any, tuple[Cause | None, list[Parameter]]] = {}
+    groups: dict[Any, tuple[Block | None, list[Parameter]]] = {}
     for parameter in zeroed:
-        cause = passing.get(parameter) or next(iter(of[parameter]), None)
-        cause = stuck.get(cause, cause) if cause and parameter not in passing else cause
-        key = cause and (parameter in passing, cause.kind, site(cause.value.stack))
-        groups.setdefault(key, (cause, []))[1].append(parameter)
-    for cause, parameters in groups.values():
-        names = [parameter.name for parameter in parameters]
-        yield zero_finding(flow, cause, names, passes=parameters[0] in passing)
+        block = passing.get(parameter) or next(iter(of[parameter]), None)
+        block = stuck.get(block, block) if block and parameter not in passing else block
+        key = block and (parameter in passing, block.kind, site(block.value.stack))
+        groups.setdefault(key, (block, []))[1].append(parameter)
+    for block, parameters in groups.values():
+        yield explain_block(flow, block, parameters[0] in passing).of(p.name for p in parameters)
 
 
 def _is_zero(value: Value) -> bool:
@@ -49,13 +53,16 @@ def _is_zero(value: Value) -> bool:
 class _Search:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
-        self.into = gradients.arrivals(flow.facts)
+        self.into = gradients.arrivals(flow.trace)
+        self.sending = {
+            node.value for node in flow.trace.nodes if any(h and not h.zero for h in node.outgoing)
+        }
 
-    def cause(self, node: Node) -> Cause:
+    def block(self, node: Node) -> Block:
         """A node was sent a live gradient and passed zeros on."""
         value = node.value
-        if value.op.strip("_") in STEPS:
-            return Cause("op", value)
+        if value.kind in ops.STEPS:
+            return Block("op", value)
         if any(part in node.name for part in GATHERING):
             return self.upstream(node)
         if factors := self.factors(value):
@@ -63,49 +70,73 @@ class _Search:
         if any(part in node.name for part in ("Rnn", "Lstm")):  # a fused stack of layers
             return self.upstream(node)
         if "dropout" in value.op and value.health and value.health.size < 16:
-            return Cause("chance", value)
-        cancels = value.op.strip("_").startswith(LINEAR) or value.op.endswith("_norm")
-        return Cause("cancels" if cancels else "op", value)
+            return Block("chance", value, draws=value.size)
+        cancels = value.kind.startswith(LINEAR) or value.op.endswith("_norm")
+        return Block("cancels" if cancels else "op", value)
 
-    def cancellation(self, value: Value, users: list[Value]) -> Cause:
+    def cancellation(self, value: Value, users: list[Value]) -> Block:
         """Live gradients add up to zero. Blame the op where their paths join."""
         onward = [reach([user], self.flow.consumers.__getitem__) for user in users[:4]]
         joins = [other for other in onward[0] if all(other in each for each in onward)]
-        return Cause("cancels", min(joins, key=lambda join: join.time, default=value))
+        return Block("cancels", min(joins, key=lambda join: join.time, default=value))
 
     def factors(self, value: Value) -> list[Value]:
         """All-zero operands, but not a bias or a running mean, which multiply nothing."""
-        operands = list(value.sources)
+        operands, is_weight = list(value.sources), self.flow.is_weight
         if value.op.endswith("_norm") and not value.op.startswith("linalg"):
-            operands = operands[:1] + [operand for operand in operands[1:] if operand.leaf][:1]
+            operands = operands[:1] + list(filter(is_weight, operands[1:]))[:1]
         elif value.op.startswith(("linear", "conv", "addmm", "multi_head", "lstm", "gru", "rnn")):
-            operands = [
-                operand for operand in operands if len(operand.shape) != 1 or not operand.leaf
-            ]
-        elif value.op in JOINING or value.op.endswith(("_loss", "cross_entropy")):
+            operands = [each for each in operands if len(each.shape) != 1 or not is_weight(each)]
+        elif value.kind in (*ops.JOINS, "add", "sub") or value.op.endswith(("_loss", "_entropy")):
             return []
-        elif value.op in ("__getitem__", "embedding", "gather", "index_select"):
-            operands = [operand for operand in operands if not operand.live and not operand.leaf]
-            operands = [operand for operand in operands if operand.random]
+        elif value.kind in ops.LOOKUPS:
+            operands = [each for each in operands if each.random and not (each.live or each.leaf)]
         return [operand for operand in operands if _is_zero(operand)]
 
-    def from_factors(self, value: Value, factors: list[Value]) -> Cause:
+    def from_factors(self, value: Value, factors: list[Value]) -> Block:
         def onward(zero: Value) -> list[Value]:
             return [] if zero.leaf else [source for source in zero.sources if _is_zero(source)]
 
         chain = reach(factors, onward)
-        if any(
-            zero.random and not zero.live and zero.time >= self.flow.facts.start for zero in chain
-        ):
-            return Cause("chance", value)
         starts = frozenset(zero for zero in chain if not onward(zero))
+        if draws := max(map(self.draws, chain)):
+            return Block("chance", value, starts, draws)
         dead = [start for start in starts if start.live and not start.leaf]
+        if learnt := frozenset(leaf for start in dead for leaf in self.moved_by(start)):
+            return Block("zeros", value, learnt)
         if dead:  # the same op that stops the gradient of the layers before it
             first = min(dead, key=lambda start: start.time)
-            return self.cause(Node("", first))._replace(zeros=starts)
-        return Cause("zeros", value, starts)
+            return self.block(Node("", first))._replace(zeros=starts)
+        return Block("zeros", value, starts)
 
-    def upstream(self, node: Node) -> Cause:
+    def moved_by(self, zero: Value) -> list[Value]:
+        """The parameters that get a gradient through a zero such as `1 - gate`, and so move it."""
+
+        def onward(value: Value) -> list[Value]:
+            live = [source for source in value.sources if source.live and value in self.sending]
+            return list(filter(self.flow.is_weight, live)) or live * (len(live) == 1)
+
+        found = map(self.flow.parameter_of.get, reach([zero], onward))
+        return [p.value for p in found if p and p.value and p.row.status == "ok"]
+
+    def draws(self, zero: Value) -> int:
+        """How many random numbers a mask stands on; 0 if it follows from the data."""
+        if zero.live or not zero.random or zero.time < self.flow.trace.start:
+            return 0
+        upstream = reach([zero], lambda v: [source for source in v.sources if source.random])
+        drawn = (value for value in upstream if value.op in ops.RANDOM)
+        return 0 if all(map(self.is_sample, drawn)) else max(min(v.size for v in upstream), 1)
+
+    def is_sample(self, drawn: Value) -> bool:
+        """Random numbers that a layer is applied to are made-up data, and no noise."""
+
+        def onward(value: Value) -> list[Value]:
+            ends = value.live or _is_zero(value) or value.kind in ops.COMPARISONS | ops.STEPS
+            return [] if ends else self.flow.consumers[value]
+
+        return any(map(self.flow.is_layer, reach([drawn], onward)))
+
+    def upstream(self, node: Node) -> Block:
         """Part of the gradient was zero already. Find the op that made it so."""
         while node.incoming and node.incoming.zeros:
             edges = [edge for edge in self.into[node] if edge.health.zeros]
@@ -117,49 +148,49 @@ class _Search:
                 break
         weights = [s for s in node.value.sources if s.parameter and s.health and s.health.zeros]
         if weights and node.value.op.startswith(("linear", "conv", "mul")):
-            return Cause("zeros", node.value, frozenset(weights[:1]))
-        return Cause("op", node.value)
+            return Block("zeros", node.value, frozenset(weights[:1]))
+        return Block("op", node.value)
 
 
-def _passing(flow: Flow, causes: dict[Parameter, list[Cause]]) -> dict[Parameter, Cause]:
+def _passing(flow: Flow, blocks: dict[Parameter, list[Block]]) -> dict[Parameter, Block]:
     """The parameters whose gradient will come by itself, or is zero by symmetry."""
-    moving = {p.value for p in flow.facts.parameters if p.row.status == "ok"}
-    moving |= {stray.value for stray in flow.facts.strays}
-    spoils_a_weight = {c for p, own in causes.items() for c in own if not _is_shift(p, c)}
-    passing: dict[Parameter, Cause] = {}
+    moving = {p.value for p in flow.trace.parameters if p.row.status == "ok"}
+    moving |= {stray.value for stray in flow.trace.strays}
+    spoils_a_weight = {c for p, own in blocks.items() for c in own if not _is_shift(p, c)}
+    passing: dict[Parameter, Block] = {}
     while True:
         before = len(passing)
-        for parameter, own in causes.items():
-            for cause in () if parameter in passing else own:
-                if cause.kind == "chance" or not cause.zeros.isdisjoint(moving):
-                    passing[parameter] = cause
+        for parameter, own in blocks.items():
+            for block in () if parameter in passing else own:
+                if block.kind == "chance" or not block.zeros.isdisjoint(moving):
+                    passing[parameter] = block
                     moving.add(parameter.value)
                     break
-                if cause.kind == "cancels" and cause not in spoils_a_weight:
-                    passing[parameter] = cause
+                if block.kind == "cancels" and block not in spoils_a_weight:
+                    passing[parameter] = block
                     break
         if len(passing) == before:
             return passing
 
 
-def _is_shift(parameter: Parameter, cause: Cause) -> bool:
+def _is_shift(parameter: Parameter, block: Block) -> bool:
     """A bias, or a tensor that is itself added or subtracted."""
-    added = cause.value.op.strip("_").startswith(("add", "sub", "expand", "repeat"))
-    return len(parameter.row.shape) <= 1 or (added and parameter.value in cause.value.sources)
+    added = block.value.kind.startswith(("add", "sub", "expand", "repeat"))
+    return len(parameter.row.shape) <= 1 or (added and parameter.value in block.value.sources)
 
 
-def _clusters(flow: Flow, causes: dict[Parameter, list[Cause]]) -> dict[Cause, Cause]:
-    """Zero parameters that block each other are one fault. Map each cause to its cluster's."""
-    clusters: list[tuple[set[Value], list[Cause]]] = []
-    for parameter, own in causes.items():
+def _clusters(flow: Flow, blocks: dict[Parameter, list[Block]]) -> dict[Block, Block]:
+    """Zero parameters that block each other are one fault. Map each block to its cluster's."""
+    clusters: list[tuple[set[Value], list[Block]]] = []
+    for parameter, own in blocks.items():
         if own and own[0].kind == "zeros" and (members := {z for z in own[0].zeros if z.leaf}):
             members |= {parameter.value} if parameter.value and _is_zero(parameter.value) else set()
             touching = [cluster for cluster in clusters if cluster[0] & members]
             clusters = [cluster for cluster in clusters if not cluster[0] & members]
-            joined = [own[0], *(cause for _, others in touching for cause in others)]
+            joined = [own[0], *(block for _, others in touching for block in others)]
             clusters.append((members.union(*(values for values, _ in touching)), joined))
     return {
-        cause: max(joined, key=lambda c: c.value.time)._replace(zeros=frozenset(members))
+        block: max(joined, key=lambda c: c.value.time)._replace(zeros=frozenset(members))
         for members, joined in clusters
-        for cause in joined
+        for block in joined
     }

@@ -1,60 +1,25 @@
-"""Save and restore what a forward pass changes: random streams, buffers and attributes."""
+"""What a forward pass changes, kept so that it can be run again: streams, buffers, attributes."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
-import numpy
-import torch
 from torch import Tensor, nn
 
+from gradcli.errors import GradcliError
 from gradcli.runtime import inventory, private
+from gradcli.runtime.randomness import RandomState
+
+T = TypeVar("T")
 
 
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-class RandomState:
-    def __init__(self) -> None:
-        self.python = random.getstate()
-        self.numpy: Any = numpy.random.get_state()
-        self.cpu = torch.get_rng_state()
-        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def restore(self) -> None:
-        random.setstate(self.python)
-        numpy.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
-        if self.cuda:
-            torch.cuda.set_rng_state_all(self.cuda)
-
-    def python_drew(self) -> bool:
-        """`random` or NumPy has been drawn from since."""
-        now: Any = numpy.random.get_state()
-        same_numpy = now[2] == self.numpy[2] and (now[1] == self.numpy[1]).all()
-        return random.getstate() != self.python or not same_numpy
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    state = RandomState()
-    try:
-        yield
-    finally:
-        state.restore()
-
-
-class ModelState:
+class Snapshot:
     """All but the parameters' values, which would double the memory."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.random = RandomState()
+        self.model, self.random = model, RandomState()
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self.buffers: list[tuple[Tensor, Tensor]] = []
         for module in model.modules():
@@ -82,7 +47,7 @@ class ModelState:
 
 @contextmanager
 def left_as_found(model: nn.Module) -> Iterator[None]:
-    state = ModelState(model)
+    state = Snapshot(model)
     tensors = [*model.parameters(), *(entry.tensor for entry in inventory.strays(model))]
     grads = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
     for tensor, _ in grads:
@@ -93,3 +58,11 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
         state.restore()
         for tensor, grad in grads:
             tensor.grad = grad
+
+
+def rerun(snapshot: Snapshot, run: Callable[[], T]) -> T | None:
+    """Run from the snapshot, and come back. None if it raised, as a model with hidden state may."""
+    with left_as_found(snapshot.model), suppress(GradcliError, RuntimeError):
+        snapshot.restore()
+        return run()
+    return None

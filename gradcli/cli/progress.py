@@ -1,0 +1,46 @@
+"""What `gradcli run` prints and saves, while the script runs and at its end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Hashable
+from dataclasses import replace
+
+from gradcli.cli.output import Destination, exit_status, show_error, view_for, write
+from gradcli.errors import GradcliError, count
+from gradcli.render.table import add_finding
+from gradcli.render.terminal import Page
+from gradcli.render.view import View
+from gradcli.report.model import Finding, Report
+
+
+class RunOutput:
+    def __init__(self, destination: Destination, view: View) -> None:
+        # The script may change folder, and replace `sys.stderr`.
+        self.files = [path.absolute() for path in destination.out or ()]
+        self.format, self.view, self.stream = destination.format, view, sys.stderr
+
+    def show(self, found: Finding) -> None:
+        page = Page(view_for(self.stream))
+        add_finding(page, found)
+        self._say(page.text())
+
+    def withdraw(self, number: int) -> None:
+        self._say(f"withdrawn: {count(number, 'finding')} above, given the rest of the run")
+
+    def _say(self, text: str) -> None:
+        if self.format == "table":
+            write(self.stream, f"\n{text}\n")
+
+    def save(self, report: Report) -> None:
+        reports = [path for path in self.files if path.suffix.lower() == ".json"]
+        Destination(self.format, reports).save(report, self.view)
+
+    def finish(
+        self, report: Report, shown: Collection[Hashable], error: GradcliError | None
+    ) -> int:
+        view = replace(self.view, printed=shown)
+        Destination(self.format, self.files).emit(report, view, self.stream)
+        if error:
+            show_error(error)
+        return exit_status(report, view.fail_on)

@@ -1,0 +1,82 @@
+"""The one judge: from a timeline to causes, and from those to findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gradcli.diagnose.cause import Cause, cause
+from gradcli.diagnose.loop import (
+    cleared,
+    frozen,
+    hooks,
+    nonfinite,
+    omitted,
+    reads,
+    scale,
+    settled,
+    stale,
+    starved,
+    unmoved,
+    zero,
+)
+from gradcli.diagnose.timeline import Timeline
+from gradcli.diagnose.wording import word
+from gradcli.report.allow import Allowance
+from gradcli.report.findings import by_severity
+from gradcli.report.model import Finding
+
+FIRST = (settled, nonfinite)
+THEN = (omitted, stale, cleared, unmoved, reads, hooks, frozen, starved, zero, scale)
+"""These say nothing new of parameters that one of the first rules has named."""
+
+CAUSED_BY = {"exploding": "non-finite", "graph-reused": "non-leaf", "no-update": "non-leaf"}
+"""The first is left out where the second is reported."""
+
+
+def judge(timeline: Timeline) -> list[Cause]:
+    found = [each for rule in FIRST for each in rule.check(timeline)]
+    explained = {name for each in found if each.severity != "info" for name in each.subjects}
+    for rule in THEN:
+        independent = rule in (stale, cleared)
+        found += [
+            each
+            for each in rule.check(timeline)
+            if independent or not (each.subjects and explained.issuperset(each.subjects))
+        ]
+    codes = {each.code for each in found}
+    return [each for each in found if CAUSED_BY.get(each.code) not in codes]
+
+
+def findings(timeline: Timeline, allow: Sequence[Allowance], rerun: str = "") -> list[Finding]:
+    """`rerun` says how to trace step `{}`."""
+    used: set[Allowance] = set()
+    causes = [part for whole in judge(timeline) for part in _split(whole, allow, timeline, used)]
+    if timeline.end:
+        unmatched = (each for each in allow if each not in used)
+        causes += [cause("unmatched-allow", "run.unmatched-allow", allowance=a) for a in unmatched]
+    return by_severity(
+        word(replace(c, evidence={**c.evidence, "rerun": rerun.replace("{}", str(c.step), 1)}))
+        for c in causes
+    )
+
+
+def _split(
+    whole: Cause, allow: Sequence[Allowance], timeline: Timeline, used: set[Allowance]
+) -> Iterator[Cause]:
+    """The part of a cause that each allowance turns into info, and the rest."""
+
+    def names(subject: str) -> list[str]:
+        history = timeline.named.get(subject)
+        return [subject, *(history.row.aliases if history else ())]
+
+    left = dict.fromkeys(whole.subjects or [""])
+    for allowance in allow:
+        if taken := [name for name in left if allowance.covers(whole.code, names(name))]:
+            used.add(allowance)
+            for name in taken:
+                del left[name]
+            reason = allowance.reason or allowance
+            yield whole.of(filter(None, taken)).plus("run.allowed", "info", allowance=reason)
+    if left:
+        yield whole.of(filter(None, left))

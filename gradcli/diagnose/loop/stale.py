@@ -1,0 +1,19 @@
+"""Gradients that are applied again, because nothing cleared them."""
+
+from __future__ import annotations
+
+from gradcli.diagnose.cause import Cause, cause, merged
+from gradcli.diagnose.timeline import Timeline
+
+
+def check(timeline: Timeline) -> list[Cause]:
+    found = []
+    for history in timeline.histories:
+        if history.stale:
+            step, stack, _ = history.stale
+            update = next((timeline.updated_at.get(each, ()) for each in history.of.optimizers), ())
+            stale = cause("stale-gradient", "stale.added", at=stack, step=step, update=update)
+            found.append(
+                (history.name, stale if history.of.optimizers else stale.plus("stale.by-hand"))
+            )
+    return merged(found)

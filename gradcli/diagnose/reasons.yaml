@@ -1,0 +1,496 @@
+# The words of every finding. A cause names its reasons as GROUP.NAME, and wording.py fills them in.
+# A reason may have `says` (the headline), `note`, `help` (or help by op) and `also` (other places).
+
+ops:
+  data: "`.data`"
+  data=: assigning to `.data`
+  Parameter: "`nn.Parameter()`"
+  Variable: "`Variable()`"
+  tensor: "`torch.tensor()`"
+  as_tensor: "`torch.as_tensor()`"
+  autograd.grad: "`torch.autograd.grad()`"
+  checkpoint: a reentrant checkpoint
+  TorchScript: TorchScript
+  torch.compile: compiled code
+  __getitem__: indexing
+  __setitem__: item assignment
+  state_dict: "`state_dict()`"
+  __deepcopy__: "`deepcopy()`"
+  __array__: conversion to NumPy
+  __bool__: a truth test
+  __index__: use as an index
+  __rdiv__: "`div`"
+  __rsub__: "`sub`"
+  __float__: conversion to `float`
+  __int__: conversion to `int`
+  "": an op that cannot be traced
+  detach: "`.detach()`"
+  item: "`.item()`"
+  numpy: "`.numpy()`"
+  tolist: "`.tolist()`"
+  sample: "`.sample()`"
+  <<:
+    - {gt: &compares a comparison, lt: *compares, ge: *compares, le: *compares}
+    - {eq: *compares, ne: *compares, __eq__: *compares}
+    - {long: &casts an integer cast, int: *casts, short: *casts, byte: *casts, bool: *casts}
+
+headlines:
+  detached: &missing "{subjects:parameters} [gets|get] no gradient"
+  no-grad: *missing
+  non-differentiable: *missing
+  unused: *missing
+  dead-end: *missing
+  no-gradient: *missing
+  zero-gradient: "{subjects:parameters} [gets a gradient|get gradients] of exactly zero"
+  non-finite: "{subjects:parameters} [gets a non-finite gradient|get non-finite gradients]"
+  unregistered: "{subjects:parameters} [is|are] missing from `model.parameters()`"
+  in-place: a tensor that backward needs was overwritten
+  graph-reused: backward reaches a graph that an earlier backward has freed
+  wrong-backward: the backward of `{function}` is not the derivative of its forward
+  not-in-optimizer: &omitted >-
+    {subjects:parameters} [gets gradients and is|get gradients and are] never updated
+  no-update: "{subjects:parameters} [gets gradients and never moves|get gradients and never move]"
+
+cut:
+  detached:
+    note: "{op:bare} passes the numbers on to the loss without their history"
+    help:
+      detach: remove `.detach()`, or freeze {it:module} if it should not train
+      data: use the tensor itself in place of `.data`
+      data=: pass the tensor to the op, as in `F.linear(x, weight)`; `.data` takes no history
+      _values: use `.values()`, which keeps the history
+      state_dict: use `dict(module.named_parameters())`; a state dict holds detached tensors
+      __float__: keep it a tensor, with torch ops in place of `math` and `float()`
+      __deepcopy__: use the original; a copy starts a new history
+      Parameter: use the computed tensor as it is; wrapping it starts a new history
+      Variable: use the tensor as it is; `Variable` starts a new history
+      autograd.grad: pass `create_graph=True`, so that the derivative can be differentiated
+      tensor: &copy use the tensor as it is, or join several with `torch.stack` or `torch.cat`
+      as_tensor: *copy
+      new_tensor: *copy
+      asarray: *copy
+      item: &number keep it a tensor; a Python number has no history
+      tolist: *number
+  non-differentiable:
+    note: the result of {op:bare} has no derivative
+    help:
+      sample: use `.rsample()`, or put `log_prob()` of the sample in the loss
+      long: &round >-
+        keep it floating; to round it, use a straight-through `x + (x.round() - x).detach()`
+      int: *round
+  no-grad:
+    note: gradients are off where the forward pass uses {it:module}
+    also: {computed: computed with gradients off}
+  indices:
+    note: only the indices from {op:bare} are used, and they have no derivative
+  integers:
+    note: "{op:bare} turns it into integers, which have no derivative"
+    help: *round
+  checkpoint:
+    note: no input of this reentrant checkpoint requires a gradient, so backward skips it
+    help: pass `use_reentrant=False` to the checkpoint
+  closed-over:
+    note: "{op:bare} runs with gradients off, and was not given {it:module} as a tensor argument"
+    help: pass each such tensor to `apply`, and return its gradient from `backward`
+  numpy:
+    help: stay with torch ops, or wrap any NumPy maths in an `autograd.Function`
+  straight-through:
+    help: a straight-through estimator is `x + (f(x) - x).detach()`
+  only-path:
+    note: every path from {it:module} to the loss passes through this line
+  other-paths:
+    note: its other paths to the loss are cut too, at {others:places}
+
+missing:
+  output-ignored:
+    note: this value is returned as `{output}`, which the loss does not read
+    help: add `{output}` to the loss, or `allow` these parameters if that is meant
+  dropped:
+    note: the result of {op:bare} on this line never reaches the loss
+  unused:
+    note: the forward pass computes nothing from {it:module}
+  unused-here:
+    note: the forward pass computes nothing from {it:module}, created here
+  refrozen:
+    says: *missing
+    note: "`requires_grad` was off while the forward pass read {it:module}"
+    help: leave `requires_grad` on until after `backward()`
+  unknown:
+    note: the trace does not show why
+  hidden:
+    note: it may be read by compiled code or TorchScript, which cannot be traced
+  out-of-sight:
+    note: a part of the forward pass was not traced, as happens in another thread
+    help: run the model in the main thread, without `DataParallel`, for the cause
+  through:
+    note: its way to the loss leads through {op:bare} on this line
+    help:
+      autograd.grad: a derivative does not depend on a constant term; freeze or remove such a bias
+  through-function:
+    help: check that function's backward with `--verify`
+  retried:
+    says: "{subjects:parameters} [gets|get] no gradient in this pass"
+    note:
+      - a branch was skipped at random, and got its gradient on a retry
+      - DDP waits for every gradient, so it must be told that some are skipped by design
+    help: ""
+  rare:
+    says: "{subjects:parameters} [gets|get] no gradient in this run"
+    note: its siblings are skipped in some steps, and this run was too short to tell
+    help: ""
+  after-one-step:
+    note: "[it|they] trained for one step only"
+  later:
+    says: "{subjects:parameters} [gets|get] no gradient any more"
+    note: "[it|they] trained until then; a schedule may do this on purpose"
+
+graphless:
+  noted:
+    note: the loss has no graph at all, so `backward()` cannot run
+  unknown:
+    says: &graphless the loss has no graph, so `backward()` cannot run
+  cut:
+    says: *graphless
+    note: its history ends at {op:bare}
+  switched-off:
+    says: *graphless
+    note: gradients are still switched off
+  frozen:
+    help: unfreeze them before this backward
+
+frozen:
+  here:
+    says: "{subjects:parameters} [is|are] frozen"
+  all:
+    note: no parameter is left to train
+    help: set `requires_grad=True` on the parameters that should train
+  tied:
+    note: "`{tied[0]}` and `{tied[1]}` are the same tensor"
+
+stray:
+  computed:
+    says: "{subjects:parameters} [is a computed tensor|are computed tensors], not a parameter"
+    note: >-
+      it is the result of {op:bare}, computed once, so it keeps no `.grad` and no optimizer can
+      update it
+  in-forward:
+    note: "`{holder}` is created in the forward pass, after any optimizer was"
+    help: create it in `__init__`; a lazy module such as `nn.LazyLinear` finds its own size
+    also: &created {created: created here}
+  tensor:
+    note: "`{holder}` requires a gradient, but is not an `nn.Parameter`"
+    help: wrap it in `nn.Parameter`, or in `nn.ParameterList` for several
+    also: *created
+  buffer:
+    note: "`{holder}` is registered as a buffer, which no optimizer is given"
+    help: assign it as an attribute, or use `register_parameter`
+    also: *created
+  container:
+    note: "`{holder}` is a plain {container}, which modules do not look into"
+    help: use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`
+    also: *created
+  rebuilt:
+    says: &unheld "`model.parameters()` misses {number:parameters} that forward uses"
+    note: this layer is built anew, with new random weights, in every forward pass
+    help: &attribute create it in `__init__`, as an attribute of the model
+  unheld:
+    says: *unheld
+    note: the forward pass uses this layer, and no module holds it
+    help: *attribute
+
+zero:
+  unseen:
+    note: the graph is whole; the op that zeroes the gradient was not seen
+    help: ""
+  chance:
+    note: a random mask, as in stochastic depth, dropped this branch in this pass
+    help: ""
+  never-drawn:
+    note: at {op}, a random mask was all zeros in each of {draws:,} draws
+    help: check the probability or the threshold of that mask
+    also: &origin {origin: the zeros come from here}
+  shift:
+    note: a shift that a later softmax, normalisation or difference removes has no gradient
+    help: ""
+  starts:
+    note: >-
+      {zeros:parameters} [zeros?starts|start] at zero, which blocks the gradient only until the
+      first updates
+    help: ""
+  factor-starts:
+    note: a learnt factor starts at zero, which blocks the gradient only until the first updates
+    help: ""
+  mutual:
+    note: "{zeros:list} are all zero, and each one's gradient is a multiple of another"
+    help: start all but one of the factors with random values
+    also: *origin
+  empty:
+    note: "{op} works on an empty tensor"
+    help: use a batch that exercises this branch
+    also: *origin
+  named-operand:
+    note: at {op}, {zeros:list} is all zeros, and so is the gradient that passes through
+    help: &operand give that operand values other than zero
+    also: *origin
+  operand:
+    note: at {op}, its other operand is all zeros, and so is the gradient that passes through
+    help: *operand
+    also: *origin
+  one-class:
+    note: "{op} over a dimension of size 1 (in {shape:shape}) is constant"
+    help: check `dim`, and that there is more than one class or key
+  cancels:
+    note: the gradients that {op} passes back cancel out exactly
+    help: check for a value that is subtracted from itself, or normalised over one element
+  step:
+    note: the derivative of {op} is zero everywhere
+    help: use a straight-through estimator, `x + (f(x) - x).detach()`, as the last op
+  flat-at:
+    note: "{op} is flat here: its input is {low:.3g}"
+    help: &slope bring the input to where {op:bare} has a slope, or use an op that keeps one
+  flat-between:
+    note: "{op} is flat here: its input lies between {low:.3g} and {high:.3g}"
+    help: *slope
+  times-zero:
+    note: "{op} multiplies by the number 0"
+    help: check how that factor is computed
+  dropout:
+    note: "{op} drops every element"
+    help: "`p` is the share to drop, and must be below 1"
+  other:
+    note: "{op} receives a gradient, and passes only zeros on to these parameters"
+    help: check that the result of this op changes with what they produce
+
+nonfinite:
+  loss:
+    says: the loss is {loss}
+  loss-and-gradients:
+    says: >-
+      the loss is {loss}, and {subjects:parameters}
+      [gets a non-finite gradient|get non-finite gradients]
+  weights:
+    says: "{subjects:parameters} [holds|hold] NaN at the end of the run"
+    note: no backward pass that was seen gave one, so it came from an update, or out of sight
+    help: check the optimizer's `eps` and the weights' dtype, and code that writes to the weights
+  unseen:
+    note: where the value is born was not seen
+    help: ""
+  sum:
+    note: finite gradients overflow where they add up
+    help: scale the loss or weights down
+  input:
+    note: the input `{name}` already holds {health}
+    help: &clean clean it before it is used
+    also: &reader {reader: first read here}
+  weight:
+    note: the weight `{name}` already holds {health}
+    help: *clean
+    also: *reader
+  older:
+    note: this tensor already holds {health}
+    help: *clean
+    also: *reader
+  update:
+    help: check this optimizer's learning rate and `eps`
+  half-update:
+    help: keep the weights in float32; in float16, an `eps` such as Adam's rounds to 0
+  forward:
+    note: "born in forward: {op} gives {health}"
+  backward:
+    note: "born in backward: the derivative of {op} gives {health}"
+  hazard:
+    note: "{hazard}"
+  placeholder:
+    help: keep masked and unwritten entries out of the loss, or fill them with a finite number
+  masked-row:
+    note: a whole row is masked with -inf
+    help: leave each row one unmasked entry
+  mask:
+    note: its operand holds Inf from a mask, and 0 * Inf and Inf - Inf are NaN
+    help: mask with a large finite number, or leave the masked entries out of this op
+  empty:
+    note: its operand is empty
+    help: handle the case in which nothing is selected
+  one-element:
+    note: it is taken over one element (of a {shape:shape} tensor)
+    help: pass `correction=0`, or make sure that there are at least two elements
+  all-ignored:
+    help: check that some targets differ from `ignore_index`
+  overflow:
+    note: its operands are finite, and reach {largest:.3g} in magnitude
+    help: scale the operands down or use a wider dtype; if they grew, lower the learning rate
+  hidden:
+    note: a later op, such as `torch.where`, hides it from the loss but not from backward
+    help: keep this op's operand in range, even where its result is discarded
+  nan-operand:
+    note: "its operand holds NaN, and masking the result is too late: 0 * NaN is NaN"
+    help: replace or drop the NaN entries before this op
+  inf-operand:
+    note: its operand holds Inf from a mask, and 0 * Inf is NaN
+    help: apply the mask after this op, or mask with a large finite number
+  no-slope:
+    note: "{op:bare} is 0 in {result.zeros:,} of {result.size:,} elements, where it has no slope"
+  spectrum:
+    note: this derivative divides by the gaps between eigenvalues or singular values
+    help: make those values distinct, or use the values without the vectors
+  large-gradient:
+    note: the gradient that it received is finite, and reaches {largest:.3g} in magnitude
+  scaler:
+    note: the GradScaler skipped {skipped} steps in a row, to no avail
+
+raised:
+  unplaced:
+    says: backward raised an error
+    note: &error "{error}"
+  at-op:
+    says: the backward of {op} raised
+    note: *error
+  no-derivative:
+    says: "{op} has no derivative"
+    note: *error
+  write-unseen:
+    note: "the write was not seen; torch says: {error}"
+  write:
+    note: "{writer} writes in place to a tensor that {op} had saved"
+    also: {saver: saved here}
+  by-update:
+    note: the graph was built before this update, and differentiated after it
+    help: run `backward()` before the update, or recompute or `.detach()` the older value
+  by-max-norm:
+    help: "`max_norm` rescales the weight in place; use a `.clone()` of it elsewhere"
+  carrier-unseen:
+    note: the tensor that leads back into that graph was not seen
+  carried:
+    note: a tensor from this line was part of an earlier backward pass, and is part of this one
+    also: {user: used again here, backward: backward fails here}
+
+broadcast:
+  pairs:
+    says: shapes {a:shape} and {b:shape} broadcast to {full:shape} in the loss
+    note: "{op:bare} pairs each sample of one with every sample of the other"
+
+custom:
+  differs:
+    note: >-
+      for `{argument}`, along a random direction, backward gives {analytic} and finite differences
+      give {numeric:.4g}
+  others:
+    note: it is wrong for {others:list} too
+  meant:
+    note: it looks like a {intent} backward, which differs on purpose
+    help: ""
+
+scale:
+  exploding:
+    says: "{subjects:parameters} [gets a huge gradient|get huge gradients]"
+    note: the RMS gradient of `{peak}` is {high:.1e}
+  few-values:
+    note: a batch normalisation sees only {fewest} values, which inflates gradients
+    help: use a larger input or batch
+  vanishing:
+    says: "{subjects:parameters} [gets a vanishing gradient|get vanishing gradients]"
+    note: >-
+      over {layers} layers the RMS gradient falls from {high:.1e} at `{peak}` to {low:.1e} at
+      `{first}`
+  through-time:
+    note: it fades over the steps of a recurrent layer
+    help: feed this result in at every step, or shorten the sequence
+  untrained-norm:
+    note: in eval mode, a batch normalisation that was never trained does not normalise
+    help: use train mode, or load trained weights
+
+omitted:
+  in-forward:
+    says: *omitted
+    note: it is created in the forward pass, after the optimizer was
+    help: create it in `__init__`; `nn.LazyLinear` and its kin find their own size
+  by-hand:
+    note: the script updates other parameters by hand, and not these
+  too-late:
+    note: it was created here, after the optimizer had taken its parameters
+    also: {assigned: assigned here}
+  duplicate:
+    note: this optimizer holds only parameters that an earlier one has too
+  left-out:
+    note: left out of this optimizer[optimizers?|, and of every other]
+  fixed:
+    note: its model is in eval mode, and seems to serve as a fixed function
+    help: "`requires_grad_(False)` would save the work"
+
+stale:
+  added:
+    says: "{subjects:parameters} [is|are] updated with gradients that were already applied"
+    note: this backward adds to a `.grad` that has not been cleared since the last update
+    also: {update: applied here}
+  by-hand:
+    help: set each `.grad` to None, or call `.grad.zero_()`, after the update
+
+cleared:
+  before-update:
+    says: "{subjects:parameters} [loses its gradient|lose their gradients] before the update"
+    note: the gradients are cleared after `backward()`, so `step()` has nothing to apply
+    also: {update: the update}
+  whole-pass:
+    says: "{subjects:parameters} [loses|lose] the gradients of a whole backward pass"
+    note: pass after pass, gradients are cleared here before any update has used them
+    also: {backward: computed here}
+
+unmoved:
+  nothing-writes:
+    note: nothing changes the weights after this backward
+    help: update them in place, under `torch.no_grad()`
+  never-stepped:
+    note: this optimizer's `step()` is never called
+    help: call it after `backward()`
+  scheduler:
+    note: the learning rate is 0, and this scheduler has not raised it
+    help: call `scheduler.step()` after `optimizer.step()`
+  rate-zero:
+    note: at each update, this optimizer's learning rate is 0
+    help: check its `lr`, and any code that writes to `param_groups`
+  rounded:
+    note: at a learning rate of {rate:g}, {dtype} rounds each update away
+    help: keep the weights in float32, and use autocast for speed
+  rate-low:
+    note: at a learning rate of {rate:g}, no update changes any weight
+    help: raise the learning rate
+
+read:
+  not-a-leaf:
+    says: "`.grad` of {name} is None: it is not a leaf"
+    note: it is the result of {op:bare}, and PyTorch keeps `.grad` only for leaves
+    also: &needed {reader: needed here}
+  retained:
+    says: "`.grad` of {name} is None despite `retain_grad()`"
+    also: *needed
+  too-early:
+    note: no backward pass had run through it when it was needed
+  flowed:
+    note: a gradient did flow through it
+  retained-late:
+    note: a gradient did flow through it, before `retain_grad()` was called
+  off-the-path:
+    note: "no gradient flowed through it: {why}"
+  retain:
+    help: call `.retain_grad()` on it before `backward()`, or see it with `--watch`
+  wait:
+    help: read it after `backward()`
+  read-another:
+    help: read the gradient of a tensor that the loss is computed from
+  update-in-place:
+    help: update it in place, under `torch.no_grad()`
+
+hooks:
+  bypassed:
+    says: calling `.forward()` skips the hooks of this {module}
+
+run:
+  gone:
+    note: it was gone by step {gone}
+    help: ""
+  untraced:
+    help: this step was not traced; for the cause, {rerun}
+  allowed:
+    note: "allowed: {allowance}"
+  unmatched-allow:
+    says: the `allow` entry {allowance} matches no finding

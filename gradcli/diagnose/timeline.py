@@ -1,0 +1,280 @@
+"""Fold the events of a run into steps and histories. Events are not kept, so memory stays flat.
+
+A step is one round of updates: of both optimizers in a GAN, after all passes under accumulation.
+Until an optimizer has stepped, a step ends when weights are written or gradients are cleared.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from gradcli.diagnose.faults import Faults
+from gradcli.diagnose.history import History, Moment, Share, Span, extend
+from gradcli.diagnose.steps import OpenStep, Outcome, Record
+from gradcli.diagnose.weighing import explain_again, weigh
+from gradcli.facts import events
+from gradcli.facts.events import Learnable, OptimizerInfo
+from gradcli.facts.stacks import Stack, site
+from gradcli.report.model import ParameterRow, Step
+
+MOST_RETIRED, MOST_OPTIMIZERS, MOST_MISUSES = 5000, 1000, 20
+
+
+class Timeline:
+    def __init__(self, bounded: bool = True) -> None:
+        self.step = OpenStep(0)
+        self.record = Record(bounded)
+        self.named: dict[str, History] = {}  # the latest to have each name
+        self.retired: deque[History] = deque(maxlen=MOST_RETIRED)
+        self.optimizers: list[OptimizerInfo] = []  # in order of creation
+        self.updates: Counter[OptimizerInfo] = Counter()
+        self.updated_at: dict[OptimizerInfo, Stack] = {}
+        self.faults = Faults()
+        self.scale: list[Span] = []  # whether gradients vanish or explode
+        self.wasted: deque[Share] = deque(maxlen=200)
+        self.applied_as_made: set[Stack] = set()  # backward calls whose gradients went in unchanged
+        self.empty_reads: dict[object, tuple[int, events.EmptyRead]] = {}
+        self.bypasses: dict[object, tuple[int, events.Bypass]] = {}
+        self.passes = self.traced_steps = self.scaler_skips = 0
+        self.end: events.End | None = None
+        self._last_round: set[OptimizerInfo] = set()
+        self._training = False  # some update has been made
+        self._following = False  # the last backward pass was measured
+
+    @property
+    def histories(self) -> list[History]:
+        return [*self.retired, *self.named.values()]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.end and self.end.finished)
+
+    @property
+    def step_count(self) -> int:
+        return self.step.number + bool(self.step.passes)
+
+    def steps(self) -> list[Step]:
+        return self.record.steps + list(filter(None, [self.step.record()]))
+
+    def advance(self, event: events.Event) -> None:
+        step = self.step
+        match event:
+            case events.BackwardStarts():
+                self._backward_starts(event.feeds)
+            case events.Gap():
+                self._gap(event)
+            case events.Apply():
+                self._apply(event)
+            case events.Update():
+                self._update(event)
+            case events.Backward():
+                self._backward(event)
+            case events.Clear(parameters, stack, by_hand):
+                step.ended = True
+                for history in self._known(parameters):
+                    self.wasted += history.clear(Moment(step.number, stack, by_hand))
+            case events.Rewrite():
+                self._rewrite(event)
+            case events.Write(parameters):
+                self._write(parameters)
+            case events.Read(parameter, made):
+                if made:  # an empty read of it was only early
+                    self.empty_reads.pop(site(made), None)
+                self._read(parameter)
+            case events.Gone(parameters):
+                for history in self._known(parameters):
+                    history.forget()
+            case events.OptimizerMade(optimizer) if optimizer not in self.optimizers:
+                self._add(optimizer)
+            case events.EmptyRead():
+                self._empty_read(event)
+            case events.Bypass() if len(self.bypasses) < MOST_MISUSES:
+                self.bypasses.setdefault(site(event.stack), (step.number, event))
+            case events.Retry(names):
+                for name in names:
+                    self.named[name].skipped_at_random = True
+            case events.Rerun(trace):
+                explain_again(trace, self.named)
+            case events.End():
+                self.end = event
+                self._close()
+
+    def _known(self, parameters: Iterable[Learnable]) -> Iterator[History]:
+        return (h for each in parameters if (h := self.named.get(each.name)) and h.of is each)
+
+    def _history(self, learnable: Learnable, row: ParameterRow) -> History:
+        earlier = self.named.get(learnable.name)
+        if earlier and earlier.of is learnable:
+            earlier.row = row
+            return earlier
+        history = self.named[learnable.name] = History(learnable, row)
+        if earlier:
+            held = bool(earlier.of.optimizers)
+            history.rebuilt = 0 if earlier.moved or held else earlier.rebuilt + 1
+            history.supplants = earlier.supplants or held
+            history.data = earlier.data and not learnable.optimizers
+            self.retired.extend([earlier] * (earlier.passes > 1))
+        return history
+
+    def _add(self, optimizer: OptimizerInfo) -> None:
+        self.optimizers.append(optimizer)
+        if len(self.optimizers) > MOST_OPTIMIZERS:
+            oldest = self.optimizers.pop(0)
+            self.updates.pop(oldest, None)
+            self.updated_at.pop(oldest, None)
+
+    def _backward_starts(self, feeds: Collection[OptimizerInfo]) -> None:
+        step = self.step
+        if self.updates:
+            over = bool(step.stepped) and step.stepped.issuperset(feeds or self._last_round)
+        else:  # with no optimizer and nothing pending, there is nothing to add to
+            idle = self._following and not self.optimizers
+            over = step.ended or (idle and not any(h.pending for h in self.named.values()))
+        if over and step.passes:
+            self._next_step()
+        elif step.ended and not step.stepped:  # as in a line search
+            step.loss = None
+
+    def _count_pass(self, kept: bool) -> None:
+        self.passes += 1
+        self.step.passes += 1
+        self.step.unapplied += 1
+        self.step.ended = not (kept or self.optimizers)  # `autograd.grad` accumulates nothing
+
+    def _gap(self, event: events.Gap) -> None:
+        self._count_pass(event.kept)
+        if self._following:
+            self._lose_sight()
+        if event.finite:
+            self.faults.stayed_finite(self.step.number)
+        for history in self._known(event.revived) if event.revived else ():
+            history.note(self.step.number, "ok", None)
+
+    def _lose_sight(self) -> None:
+        self._following = False
+        for history in self.named.values():
+            history.forget()
+
+    def _backward(self, event: events.Backward) -> None:
+        self._count_pass(event.kept)
+        rows = {self._history(learnable, row): row for learnable, row in event.rows.items()}
+        weigh(event, rows, self.step, self.faults)
+        if self.step.overflowed:
+            self._lose_sight()
+        self._following = True
+
+        fed = [h for h, row in rows.items() if row.status == "ok" and row.grad and row.grad.size]
+        managed = [history.name for history in fed if history.of.optimizers]
+        made = Moment(self.step.number, event.stack)
+        # Where the script is not traced, it may use the gradients out of sight.
+        share = Share(made, managed, len(managed), self.faults.spoilt or not event.trace.values)
+        for history in fed:
+            history.receive(
+                share if history.of.optimizers else Share(made, [], 0, True), event.kept
+            )
+        for history, row in rows.items():
+            if row.status == "zero":
+                history.cleared = None  # the next update finds nothing, and no clearing is to blame
+
+    def _rewrite(self, event: events.Rewrite) -> None:
+        for history in self._known(event.parameters):
+            history.applied, history.rewritten = False, True
+            grad, earlier = event.assigned.get(history.of), self.step.latest.get(history)
+            if grad and earlier and not earlier.row.grad:
+                row = replace(earlier.row, grad=grad, status=grad.status)
+                self.step.latest[history] = Outcome(row)
+
+    def _read(self, parameter: Learnable | None) -> None:
+        if parameter is None:  # what an adversarial or a saliency pass is run for
+            for history in self.named.values():
+                history.use()
+        for history in self._known(filter(None, [parameter])):
+            for share in history.pending:
+                share.read = True
+
+    def _empty_read(self, event: events.EmptyRead) -> None:
+        key = site(event.value.stack)
+        earlier = self.empty_reads.get(key)
+        if (earlier is None or earlier[1].after is None) and len(self.empty_reads) < MOST_MISUSES:
+            self.empty_reads[key] = self.step.number, event
+
+    def _write(self, parameters: Iterable[Learnable]) -> None:
+        for history in self._known(parameters):
+            history.moved = True
+            history.use()
+            if not history.data and not any(self.updates[each] for each in history.of.optimizers):
+                self._begin_training()
+                self.step.ended = True
+                history.apply()
+
+    def _update_starts(self, optimizer: OptimizerInfo) -> None:
+        step = self.step
+        if optimizer in step.stepped and step.unapplied:  # those passes belong to a new step
+            self._next_step()
+            self.step.latest, self.step.passes = step.latest, step.unapplied
+            self.step.overflowed, self.step.traced = step.overflowed, step.traced
+        if not self._training and self.passes:
+            self._begin_training()
+
+    def _apply(self, event: events.Apply) -> None:
+        step, optimizer = self.step, event.optimizer
+        self._update_starts(optimizer)
+        self.updates[optimizer] += 1
+        for history in self._known(event.rates) if event.rates and not step.overflowed else ():
+            if not history.rewritten and len(self.applied_as_made) < MOST_MISUSES:
+                self.applied_as_made.update(share.made.stack for share in history.pending)
+            history.optimize(event.rates[history.of])
+
+    def _update(self, event: events.Update) -> None:
+        self._update_starts(event.optimizer)  # if a scaler has skipped it, nothing was applied
+        step, optimizer = self.step, event.optimizer
+        self.updates[optimizer] = self.updates[optimizer] or 1
+        if not self.passes:
+            return  # a step before any backward, as to set a warm-up going
+        self.scaler_skips += step.overflowed and not step.stepped
+        step.stepped.add(optimizer)
+        step.unapplied = 0
+        if step.latest:
+            self.updated_at[optimizer] = event.stack
+            for history in self._known(event.moved):
+                history.moved = True
+            for history in self._known(event.holds):
+                if history in step.latest:
+                    step.applied.setdefault(history, step.latest[history])
+
+    def _begin_training(self) -> None:
+        """Passes that were cleared before the first update were a trial, and count as no step."""
+        if not self._training and self.step.number:
+            self.step.number = self.traced_steps = 0
+            self.record.steps.clear()
+            self.scale.clear()
+            self.faults.restart()
+            for share in self.wasted:
+                share.made = share.made._replace(step=0)
+            for history in self.named.values():
+                history.restart()
+        self._training = True
+
+    def _next_step(self) -> None:
+        ended = self.step
+        if ended.latest or ended.traced:
+            self._close()
+        if step := ended.record():
+            self.record.keep(step, ended.notable)
+        self._last_round, self.step = ended.stepped, OpenStep(ended.number + 1)
+
+    def _close(self) -> None:
+        step = self.step
+        self.traced_steps += step.traced
+        turns = len(self.optimizers) > 1
+        for history, (row, cause, _) in (step.latest | step.applied).items():
+            due = not turns or not step.stepped.isdisjoint(history.of.optimizers)
+            history.note(step.number, row.status, cause, due)
+        # Gradients vanish in a step only if they do in each of its phases.
+        found = [cause for cause in step.scale.values() if cause]
+        worst = next((cause for cause in found if cause.code == "exploding"), None)
+        worst = worst or (found[-1] if found and len(found) == len(step.scale) else None)
+        if step.scale:
+            extend(self.scale, step.number, worst.code if worst else "ok", worst)

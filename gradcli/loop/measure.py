@@ -1,0 +1,133 @@
+"""The facts of one backward pass in a loop that someone else runs."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcli.facts.events import Backward
+from gradcli.facts.trace import Trace, Value, differentiated, reach
+from gradcli.loop.changes import stamp
+from gradcli.loop.intercept import BackwardCall
+from gradcli.loop.registry import Member, Registry
+from gradcli.report.model import GradStats
+from gradcli.runtime import private, sites
+from gradcli.runtime.stats import measure
+
+REMEMBERED = 3  # backward passes: a GAN's generator runs two before its own
+
+
+@dataclass
+class Before:
+    members: list[Member]
+    leaves: list[Tensor] = field(default_factory=list)
+    stamps: dict[int, tuple[int, int] | None] = field(default_factory=dict)  # of each `.grad`
+    traced: bool = False
+
+
+class _Stretch(NamedTuple):
+    """What was traced between two backward passes."""
+
+    start: int
+    values: list[Value]
+    escapes: list[Value]
+
+
+class Measurer:
+    def __init__(self, registry: Registry) -> None:
+        self.registry, self.recorder = registry, registry.recorder
+        self.compiled = False
+        self.early: dict[int, GradStats] = {}  # gradients that were used up during backward
+        self._stretches: deque[_Stretch] = deque()
+
+    def leaves(self, roots: list[Tensor]) -> list[Tensor]:
+        """The tensors that backward can reach; with no graph, the bare ones in the trace."""
+        known = self.recorder.tracer.known
+        if not any(root.requires_grad for root in roots):
+            return [t for t, v in known.items() if v.leaf and v.live and not v.parameter]
+        pending = [node for root in roots if (node := root.grad_fn)]
+        seen, leaves = set(pending), []
+        while pending:
+            for child in private.children(pending.pop()):
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    pending.append(child)
+                    leaves += [child.variable] if hasattr(child, "variable") else []
+        if self.recorder.functions.used:  # a checkpoint's part of the graph is yet to be built
+            fed = differentiated(filter(None, map(known.get, roots)))
+            leaves += [tensor for tensor, value in known.items() if value.leaf and value in fed]
+        return leaves
+
+    def before(self, roots: list[Tensor], traced: bool) -> Before:
+        members = self.registry.take(leaves := self.leaves(roots))
+        held = [member.tensor for member in members if member.tensor.is_leaf]
+        return Before(members, leaves, {id(tensor): stamp(tensor.grad) for tensor in held}, traced)
+
+    def after(self, before: Before, call: BackwardCall) -> Backward:
+        members = [member for member in before.members if member.tensor.is_leaf]
+        grads = call.returned or {id(member.tensor): member.tensor.grad for member in members}
+        fresh = {
+            key: grad
+            for key, grad in grads.items()
+            if grad is not None and call.has_graph and before.stamps.get(key) != stamp(grad)
+        }
+        measured = measure(list(fresh.values()), self.recorder.watcher.values, call.scale)
+        stats = self.early | dict(zip(fresh, measured))
+
+        rows, parameters = {}, []
+        for member in members:
+            parameter = self.recorder.parameter(
+                member.entry, stats.get(id(member.tensor)), member.twin
+            )
+            parameter.hidden |= self.compiled or not before.traced
+            parameter.value = parameter.value if before.traced else None
+            rows[member.learnable] = parameter.row
+            if not member.stray or parameter.row.status == "non-finite":
+                parameters.append(parameter)
+
+        trace = self.recorder.trace(call.roots, call.loss, parameters)
+        trace.training = any(member.learnable.training for member in members)
+        trace.has_graph = call.has_graph
+        trace.switched_off = None if torch.is_grad_enabled() else self.recorder.tracer.switched_off
+        if call.error and call.has_graph:
+            trace.failure = self.recorder.failure(call.error)
+        if before.traced:
+            self._widen(trace)
+            strays = (self.recorder.stray(each.entry) for each in before.members if each.stray)
+            trace.strays = list(filter(None, strays))
+        else:
+            trace.values, trace.nodes, trace.watched = [], [], []
+        # FSDP holds gradients back while it accumulates.
+        in_graph = set(map(id, before.leaves))
+        unasked = [
+            m.learnable for m in members if call.returned is not None or id(m.twin) in in_graph
+        ]
+        kept = call.returned is None and not self.early
+        return Backward(
+            trace, rows, sites.loop_call(), call.scale if call.scaler else None, kept, unasked
+        )
+
+    def _widen(self, trace: Trace) -> None:
+        """Take in the earlier forward passes that this backward belongs to; not the set-up."""
+        stretches, values = self._stretches, trace.values
+        if not stretches:
+            values = values[next((i for i, value in enumerate(values) if value.in_call), 0) :]
+            trace.start = trace.since = values[0].time if values else trace.start
+        stretches.append(_Stretch(trace.start, values, trace.escapes))
+        computed = (v.time for v in differentiated(trace.roots) if v.live and not v.leaf)
+        earliest = min(
+            (time for time in computed if time >= stretches[0].start), default=trace.start
+        )
+        trace.start = max(each.start for each in stretches if each.start <= earliest)
+        while len(stretches) > REMEMBERED and stretches[0].start < trace.start:
+            stretches.popleft()
+        trace.values = [value for each in stretches for value in each.values]
+        trace.escapes = [value for each in stretches for value in each.escapes]
+        trace.forward_end = self.recorder.tracer.time
+        if trace.watched:  # validation binds the same variables, with no loss for them to reach
+            feeding = reach(trace.roots, lambda v: v.sources if v.time >= trace.since else ())
+            trace.watched = [row for row in trace.watched if row.value.live or row.value in feeding]

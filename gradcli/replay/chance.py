@@ -1,0 +1,41 @@
+"""Tell a branch that was skipped at random, as under layer drop, from one that never runs."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+
+import numpy
+from torch import Tensor, nn
+
+from gradcli.facts.trace import Trace
+from gradcli.replay.snapshot import Snapshot, rerun
+from gradcli.runtime import inventory
+
+RETRIES = 32
+GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
+
+
+def chance_steers(trace: Trace, before: Snapshot) -> bool:
+    """Whether random numbers reached Python in this pass, where they can choose what runs."""
+    held = (v for module in before.model.modules() for v in inventory.attributes(module).values())
+    return (
+        before.random.python_drew()
+        or any(escape.random for escape in trace.escapes)
+        or any(isinstance(value, GENERATORS) for value in held)
+    )
+
+
+def retry(model: nn.Module, run: Callable[[], object], missing: dict[str, Tensor]) -> set[str]:
+    """Which of these parameters get a gradient in further passes."""
+    found: set[str] = set()
+
+    def attempts() -> None:
+        for _ in range(RETRIES):
+            run()
+            found.update(name for name, tensor in missing.items() if tensor.grad is not None)
+            if len(found) == len(missing):
+                return
+
+    rerun(Snapshot(model), attempts)
+    return found

@@ -1,0 +1,16 @@
+"""gradcli check good.py:Model --verify --input 16x6"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(6, 4)
+        self.temperature = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        temperature = self.temperature
+        return F.log_softmax(self.fc(x) / temperature, dim=1)
