@@ -2,20 +2,44 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from gradcli.render.explain import findings_page
 from gradcli.report.catalogue import catalogue
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"(?:\$ | +- run: | +entry: |scripts/|torchrun .* -m )?gradcli (.*)")
+PRINTS = {
+    "inspect resnet18 --input": "62 parameters, all ok",
+    "inspect resnet18 --out": "layer4.1.bn2.bias",
+    "inspect configs/locals.yaml --watch wave": "it is not a leaf",
+    "inspect configs/models/tagger.py": "mask=4x12:bool",
+    "inspect configs/sequence.yaml --steps 20": "steps 0 to 20",
+    "inspect timm:resnet18": "starts? at zero",
+    "check configs/classifier.yaml configs": "passed  configs/sequence.yaml",
+    "check configs/classifier.yaml": "passed: no findings; 62 parameters",
+    "check net.yaml": r"error\[detached\]",
+    "check hf:distilbert": "passed: no findings; 16 parameters",
+    "check hf:configs/llama-7b": "291 parameters, all ok",
+    "run": r"error\[stale-gradient\]",
+    "diff configs/sequence.yaml": "of 11 parameters: 11 changed",
+    "diff before.json@0": "of 11 parameters: 11 changed",
+    "diff before.json after.json": "the same gradients",
+    "diff report.json@0": "of 4 parameters: 4 changed",
+    "show before.json --sort": r"(?m)^─+\n(.+ ok .+\n){5}\n",
+    "show before.json --out": "11 parameters, all ok",
+    "init": "wrote net.yaml",
+    "explain non-finite": "Broken:",
+}
+"""By its first words, what a command prints where the page does not show it."""
 
 
 def commands(page):
@@ -45,7 +69,15 @@ def test_every_command_runs_and_prints_what_is_shown(gradcli, page, monkeypatch)
         result = gradcli("", *words)
         buggy = words[0] in ("check", "run") and re.search("buggy|train.py|net.yaml", str(words))
         assert result.status == bool(buggy), (words, result.err)
-        assert "\n".join(shown) in result.out + result.err
+        if shown:
+            assert "\n".join(shown) in result.out + result.err
+        else:
+            pattern = next(
+                text for start, text in PRINTS.items() if " ".join(words).startswith(start)
+            )
+            assert re.search(pattern, result.out + result.err), words
+        for flag, name in pairwise(words):
+            assert flag != "--out" or Path(name).stat().st_size
 
 
 def test_the_python_example_runs(capsys):
@@ -55,7 +87,8 @@ def test_the_python_example_runs(capsys):
 
 
 def test_the_findings_page_is_the_catalogue():
-    assert (ROOT / "docs/findings.md").read_text() == findings_page(), "run scripts/findings-page"
+    page = runpy.run_path(ROOT / "scripts/findings-page")["findings_page"]()
+    assert (ROOT / "docs/findings.md").read_text() == page, "run scripts/findings-page"
 
 
 @pytest.mark.parametrize(

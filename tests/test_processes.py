@@ -127,6 +127,73 @@ def test_live_reruns_on_every_save_and_survives_a_syntax_error(net, write):
     assert len(outcomes) == 5
 
 
+def test_a_thread_that_outlives_the_script_is_waited_for(write):
+    write(
+        "train.py",
+        """
+        import threading, time
+        from concurrent.futures import ThreadPoolExecutor
+        model = nn.Linear(8, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        def train():
+            for step in range(6):
+                while step == 2 and threading.main_thread().is_alive():
+                    time.sleep(0.01)
+                optimizer.zero_grad()
+                model(torch.ones(4, 8) / (step != 4)).square().mean().backward()
+                optimizer.step()
+        idle = ThreadPoolExecutor(1)
+        idle.submit(int)
+        threading.Thread(target=train).start()
+        """,
+    )
+    result = run(*GRADCLI, "run", "--out", "r.json", "train.py")
+    (found,) = json.loads(Path("r.json").read_text())["findings"]
+    assert (result.returncode, found["code"], found["step"]) == (1, "non-finite", 4)
+    assert found["location"] is None and "main thread" in found["help"]
+
+
+def test_training_in_a_forked_child_does_not_pass_unseen(write):
+    write(
+        "train.py",
+        """
+        import multiprocessing
+        torch.set_num_threads(1)
+        model = nn.Linear(8, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        model(torch.ones(8)).sum().backward()
+        child = multiprocessing.get_context("fork").Process(target=optimizer.step)
+        child.start(), child.join()
+        """,
+    )
+    result = run(*GRADCLI, "run", "train.py")
+    assert result.returncode == 2 and "child process trained too" in result.stderr
+
+
+def test_a_deep_graph_is_freed_without_overflowing_the_stack():
+    Path("deep.py").write_text(
+        """
+import threading, torch, gradcli
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        for _ in range(6000):
+            x = x + self.bias
+        return x
+def observe():
+    model = Net(4, 4)
+    print(gradcli.inspect(model, torch.ones(4), watch=["x"]).steps[0].grad_norm > 0)
+    with gradcli.record(model) as recording:
+        model(torch.ones(4)).sum().backward()
+    print(recording.report.steps[0].grad_norm)
+gradcli.inspect(torch.nn.Linear(1, 1), torch.ones(1))
+threading.stack_size(1 << 18)  # so small that 6,000 ops do what 100,000 do to the main thread
+threading.Thread(target=observe).start()
+"""
+    )
+    result = run(sys.executable, "deep.py")
+    assert (result.returncode, result.stdout.split()) == (0, ["True", "12000.0"]), result.stderr
+
+
 DISTRIBUTED = """
 import os, sys
 import torch.distributed as dist

@@ -1,5 +1,7 @@
 import json
+import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -241,3 +243,105 @@ def test_a_warning_from_an_op_keeps_its_line_and_its_filter(gradcli, write, acti
         """,
     )
     assert gradcli("run train.py").out == f"{lines}\n"
+
+
+@pytest.mark.parametrize("loss", ["model(x).sum() * 0", "model(x).sum().detach().requires_grad_()"])
+def test_steps_are_counted_by_updates_when_gradients_are_zero_or_missing(gradcli, write, loss):
+    write(
+        "train.py",
+        f"""
+        model, x = nn.Linear(8, 1), torch.ones(4, 8)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            for _ in range(4):
+                ({loss}).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+    )
+    gradcli("run --out r.json train.py")
+    assert (saved()["source"]["steps"], saved()["source"]["backward_passes"]) == (5, 20)
+
+
+@pytest.mark.parametrize("words", ["site-packages/app/train.py", "-m app.train"])
+def test_the_script_is_the_users_wherever_it_lies(gradcli, write, monkeypatch, words):
+    write("site-packages/app/__init__.py", "")
+    write(
+        "site-packages/app/train.py",
+        "w = torch.randn(3, requires_grad=True) * 0.1\nw.sum().backward()\nprint(w.grad)",
+    )
+    monkeypatch.syspath_prepend("site-packages")
+    sys.path.insert(0, "")  # the entry that `run` replaces
+    result = gradcli(f"run {words}")
+    sys.modules.pop("app", None)
+    assert result.status == 1 and "error[non-leaf]" in result.err
+
+
+def test_a_dispatch_mode_hides_no_pass_and_sees_none_of_our_ops(gradcli, write):
+    write(
+        "train.py",
+        """
+        from torch.utils._python_dispatch import TorchDispatchMode
+        class Count(TorchDispatchMode):
+            ops = 0
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                Count.ops += 1
+                return func(*args, **(kwargs or {}))
+        model = nn.Linear(8, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(6):
+            with Count():
+                optimizer.zero_grad()
+                model(torch.ones(4, 8) / (step != 3)).square().mean().backward()
+                optimizer.step()
+        print(Count.ops)
+        """,
+    )
+    result = gradcli("run --out r.json train.py")
+    (found,) = saved()["findings"]
+    assert (found["code"], found["step"], found["location"]["line"]) == ("non-finite", 3, 14)
+    assert int(result.out) == runpy.run_path("train.py")["Count"].ops
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "model[0].weight.data.fill_(torch.nan)",
+        "model[0].weight.grad.fill_(torch.nan)\noptimizer.step()\nnn.init.zeros_(model[0].weight)",
+    ],
+)
+@pytest.mark.parametrize("steps", [5, 120])
+def test_a_nan_that_no_seen_backward_made_does_not_pass(gradcli, loop, then, steps):
+    loop(steps, then=then)
+    assert gradcli("run --out r.json train.py").status == 1
+    assert [(f["code"], f["subjects"]) for f in saved()["findings"]] == [
+        ("non-finite", ["0.weight"])
+    ]
+
+
+def test_a_forward_pass_in_another_thread_is_not_called_unused(gradcli, net, write):
+    write(
+        "train.py",
+        net.read_text()
+        + """
+from concurrent.futures import ThreadPoolExecutor
+model = Net(cut=True)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with ThreadPoolExecutor(1) as pool:
+    pool.submit(model, torch.ones(4, 8)).result().sum().backward()
+optimizer.step()
+""",
+    )
+    assert gradcli("run --out r.json train.py").status == 1
+    (found,) = saved()["findings"]
+    assert found["code"] == "no-gradient" and "was not traced" in found["notes"][1]
+
+
+def test_a_frozen_layer_is_one_note_however_late_it_is_measured(gradcli, loop, monkeypatch):
+    monkeypatch.setattr("gradcli.drive.schedule.MEASURE_EVERY", 110)
+    path = loop(steps=115)
+    path.write_text(
+        path.read_text().replace("optimizer =", "model[0].requires_grad_(False)\noptimizer =")
+    )
+    gradcli("run --out r.json train.py")
+    assert [(f["code"], f["location"]["line"]) for f in saved()["findings"]] == [("frozen", 5)]

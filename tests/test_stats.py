@@ -72,7 +72,7 @@ def test_statuses():
     zero, empty, bad, tiny = measure(grads)
     assert [s.status for s in (zero, empty, bad, tiny)] == ["zero", "ok", "non-finite", "ok"]
     assert (bad.nans, bad.infs, empty.norm) == (1, 1, 0)
-    assert all_finite(grads[:2]) and not all_finite(grads)
+    assert [math.isfinite(total) for total in totals(grads)] == [True, True, False, True]
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=5).filter(sum))
@@ -82,4 +82,5 @@ def test_pooled_parts_equal_the_whole(sizes):
 
 
 def test_opposite_changes_do_not_cancel_in_a_fingerprint():
-    assert fingerprint(torch.tensor([1.25, 1.5])) != fingerprint(torch.tensor([1.5, 1.25]))
+    first, second = fingerprints([torch.tensor([1.25, 1.5]), torch.tensor([1.5, 1.25])])
+    assert first != second

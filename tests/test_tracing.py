@@ -164,3 +164,11 @@ def test_the_note_names_the_real_cause(function, words):
     model.forward = lambda x: function(model[0], x)
     (found,) = gradcli.inspect(model, torch.linspace(-1, 1, 16).view(4, 4)).findings
     assert words in " ".join(found.notes)
+
+
+def test_writes_through_data_do_not_pile_up_on_a_parameter():
+    recorder, weight = Recorder(), nn.Parameter(torch.ones(4))
+    with recorder.tracing():
+        for _ in range(200):
+            weight.data.mul_(1)
+    assert 0 < len(recorder.tracer.known.get(weight).sources) < 12

@@ -8,10 +8,10 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,9 @@ from gradcli.runtime import private, sites
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.patching import patched
 from gradcli.trace.blindspots import record_opaque
-from gradcli.trace.recorder import Recorder
+
+if TYPE_CHECKING:
+    from gradcli.loop.observer import Observer
 
 
 @dataclass
@@ -54,21 +56,6 @@ class BackwardCall:
         return sum(part.item() for part in parts) / (self.scale or 1.0)
 
 
-class Handler(Protocol):
-    recorder: Recorder
-    following: bool  # whether gradients are being followed to their end
-
-    def backward(self, call: BackwardCall) -> AbstractContextManager[None]: ...
-    def is_training_call(self, wrt: list[Tensor]) -> bool: ...
-    def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None: ...
-    def scheduler_made(self, optimizer: Optimizer) -> None: ...
-    def gradients_used(self, optimizer: Optimizer) -> None: ...
-    def update_ends(self, optimizer: Optimizer, skipped: bool = False) -> None: ...
-    def gradients_cleared(self, owner: Optimizer | nn.Module) -> None: ...
-    def calls_compiled(self, model: Any, args: Any, kwargs: Any) -> None: ...
-    def retrace(self) -> None: ...
-
-
 def _listed(given: Any) -> list[Tensor]:
     """torch takes one tensor, a sequence or a dict of them, and edges of the graph besides."""
     if isinstance(given, Tensor):
@@ -86,7 +73,7 @@ def _takes_closure_first(optimizer: Optimizer) -> bool:
 
 
 class Interceptor:
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Observer) -> None:
         self.handler = handler
         self.recorder = handler.recorder
         self.active = True  # not in a forked child, nor after the end

@@ -106,7 +106,7 @@ class Measurer:
         unasked = [
             m.learnable for m in members if call.returned is not None or id(m.twin) in in_graph
         ]
-        kept = call.returned is None and not self.early
+        kept = bool(call.roots) and call.returned is None and not self.early
         return Backward(
             trace, rows, sites.loop_call(), call.scale if call.scaler else None, kept, unasked
         )

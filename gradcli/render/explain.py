@@ -1,4 +1,4 @@
-"""The catalogue of findings, for the terminal and for the docs."""
+"""The catalogue of findings, for the terminal."""
 
 from __future__ import annotations
 
@@ -38,25 +38,3 @@ def explanation(entry: Entry, view: View) -> str:
         page.gap()
         page.line("Try it: ", entry.command)
     return page.text()
-
-
-def findings_page() -> str:
-    """docs/findings.md."""
-    entries = catalogue().values()
-    blocks = [
-        "# Findings",
-        "<!-- Written by scripts/findings-page from gradcli/report/catalogue.yaml. -->",
-        "`gradcli explain CODE` prints the same entries. In each example, the `-` lines are the\n"
-        "bug and the `+` lines its fix; `import torch` and `from torch import nn` are assumed.",
-        "| code | severity | meaning |\n| --- | --- | --- |\n"
-        + "\n".join(f"| [`{e.code}`](#{e.code}) | {e.severity} | {e.summary} |" for e in entries),
-    ]
-    for entry in entries:
-        blocks += [f"## {entry.code}", entry.explanation]
-        blocks += [f"Fix: {entry.help}."] if entry.help else []
-        blocks += (
-            [f"```diff\n{entry.example}```", f"Found by `{entry.command}`."]
-            if entry.example
-            else []
-        )
-    return "\n\n".join(blocks) + "\n"

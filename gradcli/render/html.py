@@ -8,7 +8,6 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gradcli.errors import shape_text
 from gradcli.render import words
 from gradcli.render.view import View, zero_share
 from gradcli.report.compare import Comparison
@@ -109,20 +108,11 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
         return [" = ".join([name, *row.aliases]), *rest], keys
 
     def tensor(row: TensorRow) -> tuple[list[str], list[Any]]:
-        place, said = str(row.location or row.kind), " ".join(words.remarks([row]))
-        cells = [
-            row.name,
-            str(row.occurrence),
-            place,
-            shape_text(row.shape),
-            words.number(row.norm),
-            row.status,
-            said,
-        ]
+        cells = [*words.tensor_cells(row), row.status, " ".join(words.remarks([row]))]
         return cells, [None, row.occurrence, None, math.prod(row.shape), row.norm, None, None]
 
     step = result.steps[-1] if result.steps else None
-    columns = ("tensor", "occurrence", "place", "shape", "norm", "status", "notes")
+    columns = (*words.TENSOR_COLUMNS, "notes")
     return {
         "title": f"gradcli: {words.subject(result)}",
         "verdict": words.verdict(result, view),

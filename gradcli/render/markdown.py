@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradcli.errors import shape_text
 from gradcli.render import words
 from gradcli.render.view import View
 from gradcli.report.compare import Comparison
@@ -19,18 +18,8 @@ def report(result: Report, view: View) -> str:
     if result.steps and not view.brief:
         step = result.steps[-1]
         blocks.append(_table(words.COLUMNS, map(words.cells, view.rows(step.parameters))))
-        rows = [
-            [
-                r.name,
-                str(r.occurrence),
-                str(r.location or r.kind),
-                shape_text(r.shape),
-                words.number(r.norm),
-                r.reason or r.status,
-            ]
-            for r in step.tensors
-        ]
-        blocks.append(_table(("tensor", "occurrence", "place", "shape", "norm", "status"), rows))
+        rows = ([*words.tensor_cells(row), row.reason or row.status] for row in step.tensors)
+        blocks.append(_table(words.TENSOR_COLUMNS, rows))
     blocks.append(_bullets(f"skipped: {note}" for note in result.skipped))
     return "\n\n".join(filter(None, blocks)) + "\n"
 

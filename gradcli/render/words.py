@@ -15,6 +15,7 @@ from gradcli.report.names import parent
 HEADER = ("script", "model", "weights", "input", "target", "loss", "optimizer", "device")
 COLUMNS = ("parameter", "shape", "norm", "rms", "zeros", "status")
 CHANGE_COLUMNS = ("name", "norm a", "norm b", "ratio", "cosine", "max diff", "change")
+TENSOR_COLUMNS = ("tensor", "occurrence", "place", "shape", "norm", "status")
 MOST_MODULES = 6
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -67,6 +68,11 @@ def cells(row: ParameterRow) -> list[str]:
     zeros = {"0%": "<1%", "100%": ">99%"}.get(zeros, zeros) if share and share < 1 else zeros
     rms = row.grad.rms if row.grad else None
     return [row.name, shape_text(row.shape), number(row.norm), number(rms), zeros, row.status]
+
+
+def tensor_cells(row: TensorRow) -> list[str]:
+    place = str(row.location or row.kind)
+    return [row.name, str(row.occurrence), place, shape_text(row.shape), number(row.norm)]
 
 
 def change_cells(row: Change) -> list[str]:

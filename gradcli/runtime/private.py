@@ -1,4 +1,4 @@
-"""Every use of a private torch name, so that a new torch release breaks one file at most."""
+"""Every private part of torch that gradcli calls, so that a new release breaks one file at most."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+SWITCHES_GRADIENTS = torch._C._set_grad_enabled.__name__
+
+THIN_FILES = ("_tensor.py", "overrides.py", "functional.py", "_device.py")
+"""The files of torch's that only pass an op on."""
+
 MODULE_CALL = nn.Module._call_impl.__code__
 """The code of the frame that calls a module; it has `self`, `args` and `kwargs`."""
 

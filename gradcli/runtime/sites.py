@@ -18,7 +18,7 @@ import torch
 
 from gradcli.facts.stacks import Frame, Stack
 from gradcli.runtime.boundary import outermost
-from gradcli.runtime.private import MODULE_CALL
+from gradcli.runtime.private import MODULE_CALL, THIN_FILES
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -99,5 +99,4 @@ def torch_frames() -> Iterator[FrameType]:
 
 def called_directly() -> bool:
     """The running op was called by the user's code, not by a layer or helper of torch's."""
-    thin = ("_tensor.py", "overrides.py", "functional.py", "_device.py")
-    return all(frame.f_code.co_filename.endswith(thin) for frame in torch_frames())
+    return all(frame.f_code.co_filename.endswith(THIN_FILES) for frame in torch_frames())

@@ -74,7 +74,7 @@ class Tracer(TorchFunctionMode):
     def call(self, name: str, func: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
         """Run one op and record it. The mode must be off."""
         try:
-            if name == "_set_grad_enabled" and torch.is_grad_enabled():
+            if name == private.SWITCHES_GRADIENTS and torch.is_grad_enabled():
                 self.switched_off = sites.here()
             with private.unobserved():
                 operands = _tensors_in([*args, *kwargs.values()] if kwargs else args)

@@ -99,6 +99,7 @@ def _holder(flow: Flow, carried: Value, failure: Failure) -> Stack:
     for inner, frame in enumerate(carried.stack[:depth]):
         spread = Spread(frame.line)
         spread.follow(enclosing(frame)[-1].body, set())
-        if spread.stored and not spread.returned and not frame.library:
+        kept = any(path[1:] or not spread.returned for path in spread.stored)
+        if kept and not frame.library:
             return carried.stack[inner:]
     return carried.stack[depth:]

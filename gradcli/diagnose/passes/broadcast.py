@@ -88,7 +88,7 @@ def _meant(flow: Flow, value: Value, pair: Pair, loss_part: dict[Value, None]) -
 
 def _gained_an_axis(value: Value) -> bool:
     source = value.sources[0] if value.kind in ops.RESHAPES and value.sources else value
-    return source.shape != value.shape and source.size == value.size
+    return len(source.shape) < len(value.shape) and source.size == value.size
 
 
 def _last_layer(flow: Flow, value: Value) -> int:

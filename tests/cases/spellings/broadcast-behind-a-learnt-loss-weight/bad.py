@@ -1,0 +1,20 @@
+"""gradcli check bad.py:Model --verify --input 8x6
+
+A learnt weight of shape (1,) on the loss is no layer, and must not hide the broadcast before it.
+"""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(6, 1)
+        self.log_var = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x):
+        error = (self.fc(x) - x[:, 0]).pow(2).mean()  # finds: loss-broadcast
+        return (error * torch.exp(-self.log_var) + self.log_var).sum()
