@@ -17,6 +17,7 @@ from gradcli.drive.inspection import Inspection, collector_paused, recorder_for
 from gradcli.drive.schedule import Schedule
 from gradcli.drive.training import Training
 from gradcli.errors import GradcliError, suggest
+from gradcli.load import devices
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job
 from gradcli.load.losses import Loss, load_loss
@@ -27,7 +28,7 @@ from gradcli.replay.eager import eagerly
 from gradcli.replay.snapshot import left_as_found
 from gradcli.report import model as records
 from gradcli.report.disk import write_text
-from gradcli.runtime import private
+from gradcli.runtime import accelerator, nest
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.parse import parse_keywords
@@ -96,10 +97,11 @@ def inspect(
         mode="train" if module.training else "eval",
     )
     with torch.inference_mode(False):
-        batch = Batch(*private.map_tensors(_own_copy, (list(inputs), dict(kwargs or {}), target)))
+        batch = Batch(*nest.mapped(_own_copy, (list(inputs), dict(kwargs or {}), target)))
     if module is not model:
         batch.give_something_to_differentiate(module)
     tensors = [*module.parameters(), *batch.tensors(module).values()]
+    tensors = [t for t in tensors if not t.is_meta] if devices.places_itself(module) else tensors
     device = tensors[0].device if tensors else torch.device("cpu")
     spec = replace(spec, model=name, device=str(device))
     if callable(loss):
@@ -111,6 +113,7 @@ def inspect(
         left_as_found(nn.ModuleList([module, *others])),
         eagerly() as compiled,
         _gradients_on(),
+        accelerator.troubles_explained(),
     ):
         if seed is not None:
             seed_everything(seed)

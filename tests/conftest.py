@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--store", action="store_true", help="write the cases' reports anew")
+    parser.addoption("--simulate", action="store_true", help="run tests/device on a simulated one")
+    parser.addoption("--all-cases", action="store_true", help="run every case on the device")
 
 
 @dataclass

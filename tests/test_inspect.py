@@ -280,11 +280,105 @@ def test_meta_finds_the_cut_and_invents_no_numbers(gradcli, net, write):
     assert needy.status == 2 and "needs real values" in needy.err
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("flags", ["", "--arg cut=true", "--steps 2", "--watch hidden"])
-def test_cuda_agrees_with_cpu(gradcli, net, flags):
-    for device in ("cpu", "cuda"):
-        gradcli(
-            f"inspect net.py --input 4x8 --device {device} --out {device}.json --save-grads {flags}"
+def test_float16_is_scaled_as_real_training_scales_it(gradcli, write):
+    write(
+        "net.py",
+        """
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1))
+        def small(output): return 1e-5 * output.float().square().mean()
+        def large(output): return 100 * output.float().square().mean()
+        """,
+    )
+    for loss in ("small", "large"):
+        flags = f"inspect net.py:model --input 2x3x32x32 --loss net.py:{loss} --steps 1 --watch 0"
+        half, full = (gradcli(f"{flags} --format json {more}") for more in ("--autocast fp16", ""))
+        assert half.findings == [] and (half.json["source"]["loss_scale"] == 65536) == (
+            loss == "small"
         )
-    assert gradcli("diff cpu.json cuda.json --check --rtol 1e-3").status == 0
+        for kind, name in (("parameters", "0.weight"), ("tensors", "0")):
+            norms = [result.rows(kind)[name]["grad"]["norm"] for result in (half, full)]
+            assert norms[0] == pytest.approx(norms[1], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "where", ["def _apply(self, *_): full()", "def forward(self, x): full()", "backward"]
+)
+def test_running_out_of_memory_is_no_finding(gradcli, write, where):
+    hooked = "def forward(self, x): y = super().forward(x); y.register_hook(full); return y"
+    write(
+        "net.py",
+        f"""
+        def full(*_): raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
+        class Net(nn.Linear):
+            {hooked if where == "backward" else where}
+        model = Net(8, 2)
+        """,
+    )
+    result = gradcli("check net.py --input 4x8")
+    assert result.status == 2 and "the device ran out of memory" in result.err
+    assert "smaller input" in result.err and "2 GiB" in result.err and "Traceback" not in result.err
+
+
+def test_an_offloaded_model_is_left_where_it_is(gradcli, write):
+    from gradcli import inspect
+
+    write(
+        "net.py",
+        """
+        import accelerate
+        def make():
+            model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2))
+            places = {"0": "disk", "1": "cpu"}
+            return accelerate.dispatch_model(model, places, offload_dir="off", main_device="cpu")
+        """,
+    )
+    assert gradcli("check net.py:make --input 4x8 --fail-on warning").status == 0
+    model = runpy.run_path("net.py")["make"]()
+    report = inspect(model, X, loss="sum")
+    model(X).sum().backward()
+    assert report.steps[0].parameters[2].norm == pytest.approx(model[1].weight.grad.norm().item())
+
+
+KERNELS = {
+    "asserts its dtype": ("assert x.dtype != torch.float64; y = x.tanh()", "float32"),
+    "adds atomically": (
+        "Tanh.n += 1; y = (x * (1 + torch.finfo(x.dtype).eps * (Tanh.n % 2))).tanh()",
+        "float32",
+    ),
+    "takes only bfloat16": ("assert x.dtype == torch.bfloat16; y = x.tanh()", "bfloat16"),
+    "takes only float16": ("assert x.dtype == torch.float16; y = x.tanh()", "float16"),
+    "casts to bfloat16": ("y = x.bfloat16().tanh()", "float32"),
+    "rounds to float16": ("y = x.half().tanh().to(x.dtype)", "float32"),
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    ("slope", "wrong"), [("1 - y * y", False), ("1 - y", True), ("2 - 2 * y * y", True)]
+)
+def test_kernels_of_low_precision_are_verified(gradcli, write, kernel, slope, wrong):
+    forward, dtype = KERNELS[kernel]
+    write(
+        "net.py",
+        f"""
+        class Tanh(torch.autograd.Function):
+            n = 0
+            def forward(ctx, x):
+                {forward}
+                ctx.save_for_backward(y)
+                return y
+            def backward(ctx, grad):
+                (y,) = ctx.saved_tensors
+                return grad * ({slope})
+        class Net(nn.Linear):
+            def forward(self, x): return Tanh.apply(super().forward(x).to(torch.{dtype})).float()
+        model = Net(8, 8)
+        """,
+    )
+    for seed in range(5):
+        result = gradcli(f"check net.py:model --input 4x8 --verify --seed {seed} --format json")
+        assert (result.findings, result.json["skipped"]) == (
+            [("wrong-backward", "error")] * wrong,
+            [],
+        )

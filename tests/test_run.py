@@ -154,7 +154,7 @@ def test_several_models_are_named_by_variable_and_share_a_step(gradcli, write, s
 
 
 def test_a_fault_in_an_observer_spares_the_training_and_fails_the_gate(gradcli, loop, monkeypatch):
-    monkeypatch.setattr("gradcli.loop.measure.measure", lambda *args: 1 / 0)
+    monkeypatch.setattr("gradcli.trace.recorder.read_stats", lambda *args: 1 / 0)
     loop()
     result = gradcli("run --out r.json train.py")
     assert result.status == 2 and len(result.out.split()) == 5
@@ -345,3 +345,52 @@ def test_a_frozen_layer_is_one_note_however_late_it_is_measured(gradcli, loop, m
     )
     gradcli("run --out r.json train.py")
     assert [(f["code"], f["location"]["line"]) for f in saved()["findings"]] == [("frozen", 5)]
+
+
+@pytest.mark.parametrize("kind", ["ShardedGradScaler", "Own"])
+def test_a_scalers_subclass_is_unscaled_too(gradcli, write, kind):
+    write(
+        "train.py",
+        f"""
+        from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+        class Own(torch.amp.GradScaler):
+            def scale(self, loss):
+                self._lazy_init_scale_growth_tracker(loss.device)
+                return loss * self._scale
+        model, scaler = nn.Linear(1, 1, bias=False), {kind}("cpu")
+        scaler.scale(model(torch.full((1,), 3.0)).sum()).backward()
+        """,
+    )
+    assert gradcli("run --out r.json train.py").status == 0
+    assert saved()["steps"][0]["grad_norm"] == 3
+
+
+@pytest.mark.parametrize("junk", ["torch.empty_like(out)", "torch.full_like(out, torch.nan)"])
+def test_the_warm_up_of_a_graph_is_no_training(gradcli, loop, junk):
+    path = loop()
+    warm_up = (
+        f"out = model(torch.ones(4))\ntorch.autograd.grad(out, [*model.parameters()], {junk})\n"
+    )
+    path.write_text(path.read_text().replace("for step", warm_up + "for step"))
+    assert gradcli("run --out r.json train.py").status == 0
+    assert saved()["source"]["backward_passes"] == 5
+
+
+@pytest.mark.parametrize(("passes", "bad"), [(4, 0), (4, 3), (2, 1)])
+@pytest.mark.parametrize("fault", ["out * torch.nan", "out + torch.inf"])
+def test_a_late_nan_in_any_micro_batch_is_caught_at_its_step(gradcli, write, passes, bad, fault):
+    write(
+        "train.py",
+        f"""
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+        for step in range(125):
+            for micro in range({passes} if step == 120 else 4):
+                out = model(torch.ones(2))
+                ({fault} if (step, micro) == (120, {bad}) else out).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+    )
+    assert gradcli("run --out r.json train.py").status == 1
+    assert [(f["code"], f["step"]) for f in saved()["findings"]] == [("non-finite", 120)]

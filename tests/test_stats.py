@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcli.report.model import pooled
-from gradcli.runtime.stats import fingerprints, measure, totals
+from gradcli.runtime.contents import read_fingerprint, read_total
+from gradcli.runtime.readings import Readings
+from gradcli.runtime.stats import measure
 
 
 def assert_agrees(stats, grad):
@@ -72,7 +74,10 @@ def test_statuses():
     zero, empty, bad, tiny = measure(grads)
     assert [s.status for s in (zero, empty, bad, tiny)] == ["zero", "ok", "non-finite", "ok"]
     assert (bad.nans, bad.infs, empty.norm) == (1, 1, 0)
-    assert [math.isfinite(total) for total in totals(grads)] == [True, True, False, True]
+    totals = []
+    for grad in grads:
+        read_total(Readings(), grad, totals.extend)
+    assert list(map(math.isfinite, totals)) == [True, True, False, True]
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=5).filter(sum))
@@ -82,5 +87,7 @@ def test_pooled_parts_equal_the_whole(sizes):
 
 
 def test_opposite_changes_do_not_cancel_in_a_fingerprint():
-    first, second = fingerprints([torch.tensor([1.25, 1.5]), torch.tensor([1.5, 1.25])])
-    assert first != second
+    marks = set()
+    for numbers in ([1.25, 1.5], [1.5, 1.25]):
+        read_fingerprint(Readings(), torch.tensor(numbers), marks.add)
+    assert len(marks) == 2

@@ -85,7 +85,7 @@ class ModelOptions:
     seed: Annotated[str | None, option("N", "For torch, NumPy and random. Default: 0.")] = None
     device: Annotated[
         str | None,
-        option("NAME", "cpu (default), cuda, cuda:N, mps, auto, or meta for structure only."),
+        option("NAME", "cpu (default), cuda, cuda:N, mps, xpu, auto, or meta for structure only."),
     ] = None
     mode: Annotated[str | None, option("NAME", "train (default) or eval.")] = None
     autocast: Annotated[str | None, option("DTYPE", "bfloat16 or float16.")] = None

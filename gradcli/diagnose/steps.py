@@ -73,7 +73,7 @@ class OpenStep:
         if not (self.latest or self.tensors):
             return None
         rows = list({h.name: each.row for h, each in (self.latest | self.applied).items()}.values())
-        return Step(self.number, self.loss, total_norm(rows), rows, self.tensors)
+        return Step(self.number, self.loss, total_norm(rows), rows, self.tensors, self.overflowed)
 
 
 class Record:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from gradcli.drive.provenance import provenance
 from gradcli.errors import GradcliError
 from gradcli.facts import events
 from gradcli.facts.trace import Trace
+from gradcli.load import devices
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job, blamed_on, load_job
 from gradcli.load.optimizers import load_optimizer
@@ -31,7 +34,7 @@ from gradcli.replay.snapshot import Snapshot, rerun
 from gradcli.replay.verify import verify
 from gradcli.report.dump import DumpWriter
 from gradcli.report.model import Report, Step, total_norm
-from gradcli.runtime import nest, private
+from gradcli.runtime import accelerator, nest, private
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.stats import as_array
 from gradcli.spec.model import Spec
@@ -39,6 +42,7 @@ from gradcli.trace.recorder import Recorder
 
 Progress = Callable[[str], None]
 
+MIXED_DEVICES = r"on the same device|and weight type .* should be the same"
 NOT_ON_META = (
     "on the meta device there are no numbers, so only missing gradients were checked: "
     "not zero-gradient, non-finite, vanishing, exploding or wrong-backward"
@@ -54,11 +58,24 @@ def recorder_for(spec: Spec) -> Recorder:
 @contextmanager
 def loaded(spec: Spec, recorder: Recorder) -> Iterator[Job]:
     """Load under the tracer, which then knows where each parameter was made or frozen."""
-    with forgetting_imports(), eagerly() as compiled, torch.enable_grad():
-        with recorder.tracing(watching=False):
-            job = outermost(load_job, spec)
-        job.compiled = compiled
-        yield job
+    with blamed_on(spec, "device"):
+        device = devices.resolve(spec.device)
+    default = torch.get_default_device()
+    with (
+        forgetting_imports(),
+        eagerly() as compiled,
+        torch.enable_grad(),
+        devices.made_current(device),
+        accelerator.troubles_explained(),
+    ):
+        try:
+            with recorder.tracing(watching=False):
+                job = outermost(load_job, spec, device)
+            job.compiled = compiled
+            yield job
+        finally:
+            if torch.get_default_device() != default:
+                torch.set_default_device(None if default.type == "cpu" else default)
 
 
 def inspect_spec(
@@ -69,8 +86,21 @@ def inspect_spec(
 ) -> Report:
     progress(f"loading {spec.model}")
     recorder = recorder_for(spec)
-    with loaded(spec, recorder) as job:
-        return outermost(Inspection(job, recorder, progress, dump, dump_steps).report)
+    try:
+        with loaded(spec, recorder) as job:
+            return outermost(Inspection(job, recorder, progress, dump, dump_steps).report)
+    except GradcliError as error:
+        if spec.device in ("cpu", "meta") or not re.search(MIXED_DEVICES, error.message):
+            raise
+        # `.to()` misses what a model has not registered. On the CPU, that shows as what it is.
+        with suppress(GradcliError):
+            report = inspect_spec(replace(spec, device="cpu"), progress, dump, dump_steps)
+            if any(found.code in ("unregistered", "non-leaf") for found in report.findings):
+                report.skipped.append(
+                    f"it ran on the CPU, since not all of it moves to {spec.device}"
+                )
+                return report
+        raise
 
 
 class Inspection:
@@ -90,7 +120,7 @@ class Inspection:
         self.passes = Passes(job, recorder, keep_gradients=bool(dump or job.spec.steps))
         self.timeline = Timeline(bounded=False)
         self._learnables: dict[str, events.Learnable] = {}
-        self._changes = Changes()
+        self._changes = Changes(recorder.tracer.readings)
         self._unverified: list[str] = []
         if self.on_meta and (dump or self.spec.steps):
             raise GradcliError(
@@ -127,6 +157,8 @@ class Inspection:
             self._retry(batch)
 
         source["loss"] = self.passes.objective.description
+        if self.passes.scale != 1:
+            source["loss_scale"] = self.passes.scale
         if optimizer:
             source["optimizer"] = f"{type(optimizer).__name__}, lr {optimizer.defaults.get('lr')}"
         return Report(
@@ -178,16 +210,15 @@ class Inspection:
         return trace
 
     def _first_pass(self, batch: Batch, before: Snapshot, probed: bool) -> Trace:
-        # Libraries avoid reading values from fake tensors; some ops take only plain meta ones.
-        self.passes.fake = self.on_meta
-        try:
-            return self.passes.traced(batch, probed)
-        except GradcliError:
-            if not self.on_meta:
-                raise
-        before.restore()
-        self.passes.fake = False
-        return self.passes.traced(batch, probed)
+        while True:
+            try:
+                trace = self.passes.traced(batch, probed)
+                if not self.passes.lower_scale(trace):
+                    return trace
+            except GradcliError as error:
+                if not self.passes.adapt_to(error):
+                    raise
+            before.restore()
 
     def _retry(self, batch: Batch) -> None:
         starved = (e for e in self.passes.entries if self.timeline.named[e.name].ends("none"))
@@ -207,7 +238,7 @@ class Inspection:
         def switched(tensor: Tensor) -> Tensor:
             return tensor.detach().requires_grad_(id(tensor) in ids or tensor.requires_grad)
 
-        args, kwargs = private.map_tensors(switched, (batch.args, batch.kwargs))
+        args, kwargs = nest.mapped(switched, (batch.args, batch.kwargs))
         again = rerun(before, lambda: self.passes.traced(Batch(args, kwargs, batch.target), False))
         for row in tensor_rows(again, self.spec.passes) if again else ():
             if row.kind == "input" and row.name in wanted:
@@ -219,7 +250,7 @@ class Inspection:
     def _update(
         self, optimizer: Optimizer, info: events.OptimizerInfo, batch: Batch, loss: float | None
     ) -> None:
-        evaluated = [torch.tensor(loss or 0.0, dtype=torch.float64)]
+        evaluated = [torch.tensor(loss or 0.0, dtype=torch.float64, device="cpu")]
 
         def closure() -> Any:  # the first evaluation has been made; L-BFGS asks for more
             return evaluated.pop() if evaluated else self.passes.untraced(batch)

@@ -49,7 +49,7 @@ def _compute(passes: Passes, of: str, wrt: str, progress: Progress) -> Jacobian:
         return tensor.detach().requires_grad_().clone() if nest.is_floating(tensor) else tensor
 
     given = next(passes.job.batches)
-    batch = Batch(*private.map_tensors(differentiable, (given.args, given.kwargs)))
+    batch = Batch(*nest.mapped(differentiable, (given.args, given.kwargs)))
     passes.recorder.begin(probed=False)
     with passes.recorder.tracing():
         passes.traced_forward(batch)
@@ -75,7 +75,7 @@ def _compute(passes: Passes, of: str, wrt: str, progress: Progress) -> Jacobian:
         )
     matrix = _rows(root, leaf, rows, width, progress) if root and leaf and height else None
     note = f"no gradient flows from `{of}` to `{wrt}`" if matrix is None else ""
-    matrix = torch.zeros(height, width) if matrix is None else matrix
+    matrix = torch.zeros(height, width, device="cpu") if matrix is None else matrix
     return Jacobian(
         of, wrt, list(rows), list(columns), matrix.reshape((*rows, *columns)).numpy(), note
     )
@@ -121,6 +121,8 @@ def _rows(
                 "a Jacobian of complex tensors is not supported", "use `torch.view_as_real`"
             )
         if matrix is None:
-            matrix = torch.empty(height, width, dtype=torch.promote_types(row.dtype, torch.float32))
+            matrix = torch.empty(
+                height, width, dtype=torch.promote_types(row.dtype, torch.float32), device="cpu"
+            )
         matrix[index] = row.to_dense().reshape(-1)
     return matrix

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradcli.errors import GradcliError
-from gradcli.facts.trace import Failure, Parameter, Trace, Value
+from gradcli.facts.trace import Failure, Parameter, Trace, Value, reach
 from gradcli.load.batches import Batch
 from gradcli.load.hints import forward_error
 from gradcli.load.job import Job
 from gradcli.load.losses import Objective
 from gradcli.load.python import Function
-from gradcli.report.model import GradStats, ParameterRow
-from gradcli.runtime import inventory, nest, private
+from gradcli.report.model import ParameterRow
+from gradcli.runtime import accelerator, inventory, nest, private
 from gradcli.runtime.inventory import Entry
-from gradcli.runtime.stats import measure
 from gradcli.trace.recorder import Recorder
 
 # A gradient of LARGE elements is dropped as soon as it is measured, if such ones add up to MANY.
 LARGE = 1 << 18
 MANY = 1 << 24
+FIRST_SCALE = 65536.0
+WANTS_THE_CPU = r"(?i)should be a .*CPU .*tensor|tensor_indices_or_sections to be on cpu"
 
 
 class Passes:
@@ -34,7 +36,12 @@ class Passes:
         self.recorder = recorder
         self.keep_gradients = keep_gradients
         self.objective = Objective([], "")  # of the latest pass, without its tensors
-        self.fake = False  # run under fake tensors
+        # Libraries avoid reading values from fake tensors; some ops take only plain meta ones.
+        self.fake = job.device.type == "meta"
+        # In float16, real training scales the loss, or small gradients would round to zero.
+        self.scale = FIRST_SCALE if job.spec.autocast == "float16" and not self.fake else 1.0
+        self._on_cpu: set[str] = set()  # inputs that an op wants there
+        self._inputs: dict[Value, str] = {}
         self._modules = list(inventory.modules(job.model))
         paths: dict[int, list[str]] = {}
         for path, module, _ in self._modules:
@@ -43,9 +50,31 @@ class Passes:
         recorder.watcher.reserve_output()
         self.entries = inventory.parameters(job.model)
 
+    def lower_scale(self, trace: Trace) -> bool:
+        """Returns whether the pass overflowed at this scale, and should be run again."""
+        overflowed = self.scale > 1 and bool(trace.with_status("non-finite"))
+        self.scale /= 16 if overflowed else 1
+        return overflowed
+
+    def adapt_to(self, error: GradcliError) -> bool:
+        """Returns whether another try may get past this error."""
+        if self.fake:
+            self.fake = False
+            return True
+        operands = self.recorder.tracer.raised_on if re.search(WANTS_THE_CPU, error.message) else ()
+        upstream = reach(operands, lambda value: () if value.live else value.sources)
+        wanted = {name for v, name in self._inputs.items() if v in upstream and len(v.shape) == 1}
+        fresh = wanted - self._on_cpu
+        self._on_cpu |= fresh
+        return bool(fresh)
+
+    def _fresh(self, batch: Batch) -> Batch:
+        named = batch.tensors(self.job.model) if self._on_cpu else {}
+        return batch.fresh([tensor for name, tensor in named.items() if name in self._on_cpu])
+
     def forward(self, batch: Batch) -> Any:
         try:
-            with self._autocast():
+            with self._autocast(), self._differentiable_rnns():
                 return self.job.model(*batch.args, **batch.kwargs)
         except (Exception, SystemExit) as error:
             raise forward_error(error, self.job.model, self.job.device.type == "meta") from error
@@ -62,6 +91,18 @@ class Passes:
             else nullcontext()
         )
 
+    def _differentiable_rnns(self) -> AbstractContextManager[Any]:
+        """In eval mode, cuDNN's recurrent layers refuse backward. torch's own do not."""
+        idle = (m for _, m, _ in self._modules if isinstance(m, nn.RNNBase) and not m.training)
+        if self.job.device.type == "cpu" or not any(idle):
+            return nullcontext()
+        return torch.backends.cudnn.flags(enabled=False)
+
+    def _unscale(self) -> None:
+        for entry in self.entries if self.scale != 1 else ():
+            if entry.tensor.grad is not None:
+                entry.tensor.grad /= self.scale
+
     def clear(self, batch: Batch) -> None:
         for tensor in (
             *(entry.tensor for entry in self.entries),
@@ -73,17 +114,19 @@ class Passes:
     def untraced(self, batch: Batch) -> Tensor:
         """A plain pass, for a retry or an optimizer's closure."""
         self.clear(batch)
-        batch = batch.fresh()
+        batch = self._fresh(batch)
         objective = self.loss(self.forward(batch), batch)
-        _backward(objective, retain=self.recorder.tracer.reads_older_graph)
+        _backward(objective, self.scale, retain=self.recorder.tracer.reads_older_graph)
+        self._unscale()
         return objective.roots[0]
 
     def traced(self, batch: Batch, probed: bool) -> Trace:
         self.clear(batch)
         for _ in range(self.job.spec.passes):
-            trace = self._once(batch.fresh(), probed)
+            trace = self._once(self._fresh(batch), probed)
             if trace.failure:
                 break
+        self._unscale()
         return trace
 
     def traced_forward(self, batch: Batch) -> tuple[Any, dict[Value, str], dict[Value, str]]:
@@ -95,6 +138,7 @@ class Passes:
                 value = tracer.value_of(tensor)
                 inputs[value], value.foreign = name, False
                 watcher.offer(name, "input", tensor, always=tensor.requires_grad)
+        self._inputs = inputs
         output = self.forward(batch)
         with private.unobserved():
             for name, tensor in nest.tensors(nest.opened(output), "output"):
@@ -112,17 +156,22 @@ class Passes:
             objective = self.loss(output, batch)
             del output
             recorder.watcher.require_matches()
-            with recorder.backward(), self._measuring_early() as early:
+            with recorder.backward(), self._measuring_early():
                 try:
-                    _backward(objective, retain=recorder.tracer.reads_older_graph)
+                    _backward(objective, self.scale, retain=recorder.tracer.reads_older_graph)
                 except Exception as error:
                     if self.job.device.type == "meta" and "inplace" not in str(error):
                         raise forward_error(error, self.job.model, on_meta=True) from error
+                    if accelerator.trouble(error):
+                        raise
                     failure = recorder.failure(error)
 
-        root = objective.roots[0]
-        loss = None if objective.vectors or private.has_no_data(root) else root.item()
-        trace = recorder.trace(objective.roots, loss, self._parameters(early))
+        held = {id(e.tensor): e.tensor.grad for e in self.entries if e.tensor.grad is not None}
+        loss, _, stats = recorder.read(
+            [] if objective.vectors else objective.roots, held, self.scale
+        )
+        parameters = [recorder.parameter(e, stats.get(id(e.tensor))) for e in self.entries]
+        trace = recorder.trace(objective.roots, loss, parameters)
         trace.inputs, trace.outputs, trace.forward_end = inputs, outputs, forward_end
         if objective.from_number:  # the last number taken out of a tensor is the likeliest
             trace.roots[0].sources = tuple(trace.escapes[-1:])
@@ -141,13 +190,13 @@ class Passes:
         return _with_inputs(trace)
 
     @contextmanager
-    def _measuring_early(self) -> Iterator[dict[int, GradStats]]:
+    def _measuring_early(self) -> Iterator[None]:
         """Measure each large gradient as it arrives and drop it, which nearly halves the memory."""
-        early: dict[int, GradStats] = {}
 
         def arrived(tensor: Tensor) -> None:
             if tensor.grad is not None:
-                early[id(tensor)], tensor.grad = measure([tensor.grad])[0], None
+                self.recorder.read_stats({id(tensor): tensor.grad})
+                tensor.grad = None
 
         # A custom function may run a backward of its own, and add to a gradient twice.
         final = self.job.spec.passes == 1 and not self.recorder.functions.used
@@ -157,14 +206,7 @@ class Passes:
         with ExitStack() as hooks:
             for tensor in large if final and worthwhile and not self.keep_gradients else ():
                 hooks.callback(tensor.register_post_accumulate_grad_hook(arrived).remove)
-            yield early
-
-    def _parameters(self, early: dict[int, GradStats]) -> list[Parameter]:
-        held = {id(e.tensor): e.tensor.grad for e in self.entries if e.tensor.grad is not None}
-        stats = early | dict(zip(held, measure(list(held.values()), self.job.spec.values)))
-        return [
-            self.recorder.parameter(entry, stats.get(id(entry.tensor))) for entry in self.entries
-        ]
+            yield
 
     def _strays(self) -> list[Entry]:
         found = inventory.strays(self.job.model)
@@ -178,9 +220,12 @@ class Passes:
         return found
 
 
-def _backward(objective: Objective, retain: bool) -> None:
+def _backward(objective: Objective, scale: float, retain: bool) -> None:
     """`retain` spares a graph from before the pass, which a second pass would need again."""
     vectors: list[Any] = objective.vectors or [None] * len(objective.roots)
+    if scale != 1:
+        seeds = zip(objective.roots, vectors)
+        vectors = [scale * (torch.ones_like(root) if v is None else v) for root, v in seeds]
     pairs = [(root, vector) for root, vector in zip(objective.roots, vectors) if root.requires_grad]
     if pairs:
         roots, vectors = map(list, zip(*pairs))

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from gradcli import __version__
+from gradcli.runtime import accelerator
 
 LIBRARIES = ("torch", "torchvision", "numpy", "transformers", "timm", "lightning")
 
@@ -17,4 +18,5 @@ def provenance() -> dict[str, Any]:
     for name in LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
-    return {"cwd": os.getcwd(), "versions": versions}
+    rounding = accelerator.tf32()
+    return {"cwd": os.getcwd(), "versions": versions} | ({"tf32": rounding} if rounding else {})

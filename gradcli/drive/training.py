@@ -122,6 +122,9 @@ class Training:
         timeline, faults = self.timeline, self.recorder.tracer.guard.faults
         notes = [f"an observer failed, so findings may be missing: {fault}" for fault in faults]
         notes += self.observer.interceptor.unseen + self._unverified
+        notes += self.observer.troubles
+        if self.observer.interceptor.captured:
+            notes.append("ops were captured in a device graph, whose replays were not checked")
         if not timeline.passes:
             notes.append("no backward pass was seen in this process, so nothing was checked")
         elif not any(history.reached for history in timeline.histories):

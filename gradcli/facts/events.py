@@ -62,7 +62,7 @@ class Backward:
 class Gap:
     """A backward pass that was only checked for NaN and Inf."""
 
-    finite: bool = True
+    finite: bool = True  # False too where that is not known yet
     kept: bool = True
     revived: Collection[Learnable] = ()  # they have a gradient, and had none when last measured
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from gradcli.errors import GradcliError
+from gradcli.load import devices
 from gradcli.load.subject import Subject
 from gradcli.load.tensors import Maker
 from gradcli.load.usercode import resolve, users_errors
-from gradcli.runtime import nest, private
+from gradcli.runtime import nest
 from gradcli.spec.model import Inputs, Spec
 
 DATASET_BATCH = 8
@@ -50,13 +52,15 @@ class Batch:
             for tensor in inputs:
                 tensor.requires_grad_(nest.is_floating(tensor))
 
-    def fresh(self) -> Batch:
+    def fresh(self, on_cpu: Collection[Tensor] = ()) -> Batch:
         """A copy for one pass, since models write to their inputs."""
 
         def copy(tensor: Tensor) -> Tensor:
+            if any(tensor is each for each in on_cpu):
+                return tensor.cpu()
             return tensor if tensor.requires_grad else tensor.clone()
 
-        return Batch(*private.map_tensors(copy, (self.args, self.kwargs, self.target)))
+        return Batch(*nest.mapped(copy, (self.args, self.kwargs, self.target)))
 
 
 def signature(model: nn.Module) -> list[inspect.Parameter]:
@@ -155,4 +159,6 @@ def _finished(batch: Batch, subject: Subject, device: torch.device) -> Batch:
     args, kwargs = list(map(tensor, batch.args)), {k: tensor(v) for k, v in batch.kwargs.items()}
     if subject.complete:
         args, kwargs = subject.complete(args, kwargs)
-    return Batch(*private.map_tensors(lambda t: t.to(device), (args, kwargs, tensor(batch.target))))
+    move = partial(devices.moved, device=device)
+    kwargs = {key: move(value) for key, value in kwargs.items()}
+    return Batch(list(map(move, args)), kwargs, move(tensor(batch.target)))

@@ -3,33 +3,59 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from gradcli.errors import GradcliError, count
-from gradcli.runtime import private
+from gradcli.runtime import accelerator, nest, private
 
 
 def resolve(name: str) -> torch.device:
-    gpus = (
-        torch.cuda.device_count()
-        if name not in ("cpu", "meta") and torch.cuda.is_available()
-        else 0
-    )
+    if name in ("cpu", "meta"):
+        return torch.device(name)
+    own, help = accelerator.kind(), "use --device cpu, or --device auto"
+    number = torch.get_device_module(own).device_count() if own else 0
     if name == "auto":
-        name = "cuda" if gpus else "mps" if torch.backends.mps.is_available() else "cpu"
+        return torch.device(own if own and number else "cpu")
     kind, _, index = name.partition(":")
-    if kind == "cuda" and not gpus:
-        why = "no GPU is visible" if torch.version.cuda else "this torch was built without it"
-        raise GradcliError(f"CUDA is not available: {why}", "use --device cpu, or --device auto")
-    if kind == "cuda" and int(index or 0) >= gpus:
-        raise GradcliError(f"there is no {name}, only {count(gpus, 'GPU')}", "count from cuda:0")
-    if kind == "mps" and not torch.backends.mps.is_available():
-        raise GradcliError("MPS is not available here", "use --device cpu, or --device auto")
+    if kind != own or not number:
+        why = "no such device is visible" if kind == own else "this torch was built without it"
+        raise GradcliError(f"`{kind}` is not available: {why}", help)
+    if int(index or 0) >= number:
+        raise GradcliError(
+            f"there is no {name}, only {count(number, 'device')}", f"count from {kind}:0"
+        )
     return torch.device(name)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """So that a bare `.cuda()` in the model, and a kernel's launch, go to `cuda:1` too."""
+    switch = (
+        None if device.index is None else getattr(torch.get_device_module(device), "device", None)
+    )
+    return switch(device.index) if switch else nullcontext()
+
+
+def places_itself(model: nn.Module) -> bool:
+    """Accelerate has spread or offloaded it, and moves its weights as it runs."""
+    return any(hasattr(module, "_hf_hook") for module in model.modules())
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        there = tensor.to(device)  # an input that requires a gradient stays a leaf
+        return there if there is tensor else there.detach().requires_grad_(tensor.requires_grad)
+
+    if not nest.parts(batch) and not isinstance(batch, torch.Tensor):  # a graph, for one
+        return batch.to(device) if device.type != "cpu" and hasattr(batch, "to") else batch
+    try:
+        return nest.mapped(move, batch)
+    except TypeError as error:
+        raise GradcliError(f"an input cannot go to {device}: {error}", "use float32") from None
 
 
 def memory() -> int:

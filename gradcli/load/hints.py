@@ -45,7 +45,10 @@ HINTS = {
     r"leaf Variable that requires grad is being used in an in-place": (
         "use the out-of-place form, or do the write under `torch.no_grad()`"
     ),
-    r"out of memory|can't allocate memory|Cannot allocate memory": (
+    r"all tensors to be on the same device": (
+        "only parameters, buffers and inputs are moved: register the tensor, or give it a `device=`"
+    ),
+    r"can't allocate memory|Cannot allocate memory": (
         "use a smaller input, or --device meta to check the structure alone"
     ),
 }

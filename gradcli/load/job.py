@@ -16,6 +16,7 @@ from gradcli.load import devices
 from gradcli.load.batches import Batch, batches_from, generated_batch
 from gradcli.load.losses import Loss, load_loss
 from gradcli.load.subject import Subject
+from gradcli.load.usercode import users_errors
 from gradcli.load.weights import load_weights
 from gradcli.spec.model import Spec
 
@@ -41,9 +42,7 @@ def blamed_on(spec: Spec, key: str) -> Iterator[None]:
         raise (error.at(spec.lines[key]) if key in spec.lines else error) from None
 
 
-def load_job(spec: Spec) -> Job:
-    with blamed_on(spec, "device"):
-        device = devices.resolve(spec.device)
+def load_job(spec: Spec, device: torch.device) -> Job:
     with blamed_on(spec, "model"):
         subject: Subject = import_module(f"gradcli.load.{spec.source}").load(spec)
     model = subject.model
@@ -65,6 +64,9 @@ def load_job(spec: Spec) -> Job:
         loss = load_loss(spec, device)
     if device.type == "meta":
         devices.strip(model)
-    else:
-        model.to(device)
+    elif not devices.places_itself(model):
+        with users_errors(f"moving the model to {device}"):
+            model.to(device)
+    if torch.get_default_device().type != "cpu":  # the model's file has set it, and relies on it
+        torch.set_default_device(device)
     return Job(spec, model, batches, loss, device, subject.description, subject.notes)

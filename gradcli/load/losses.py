@@ -127,7 +127,8 @@ def _projected(tensor: Tensor, random: torch.Generator) -> Tensor:
     with private.unobserved():
         weights = torch.randn(tensor.shape, generator=random).to(tensor)
         masked = tensor.detach() == -math.inf
-        any_masked = bool(masked.any()) and not bool(masked.all())
+        masked &= ~masked.all()
+        any_masked = not masked.is_cpu or bool(masked.any())  # a device is not waited for
     # Logits masked with -inf are healthy, and a real loss would not read them.
     return ((tensor.masked_fill(masked, 0) if any_masked else tensor) * weights).sum()
 

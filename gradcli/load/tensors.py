@@ -49,7 +49,8 @@ class Maker:
                 f"a tensor of {nest.dtype_name(tensor)} cannot require a gradient",
                 "add `dtype: float32`",
             )
-        return tensor.detach().to(self.device).requires_grad_(node.requires_grad)
+        moved: Tensor = devices.moved(tensor.detach(), self.device)
+        return moved.requires_grad_(node.requires_grad)
 
     def _random(self, node: TensorSpec, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(max(side, 1) for side in shape) * dtype.itemsize
@@ -66,14 +67,18 @@ class Maker:
             return self._mask(shape)
         if not (dtype.is_floating_point or dtype.is_complex):
             low, high = node.range or DEFAULT_INTEGERS
-            return torch.randint(int(low), int(high), shape, generator=self.generator, dtype=dtype)
+            return torch.randint(
+                int(low), int(high), shape, generator=self.generator, dtype=dtype, device="cpu"
+            )
         if node.range is None:
-            return torch.randn(shape, generator=self.generator, dtype=dtype)
-        return torch.empty(shape, dtype=dtype).uniform_(*node.range, generator=self.generator)
+            return torch.randn(shape, generator=self.generator, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device="cpu").uniform_(
+            *node.range, generator=self.generator
+        )
 
     def _mask(self, shape: tuple[int, ...]) -> Tensor:
         """Random, with both values in every row: a row masked whole would fake a NaN."""
-        mask = torch.rand(shape, generator=self.generator) < 0.5
+        mask = torch.rand(shape, generator=self.generator, device="cpu") < 0.5
         if shape and shape[-1] > 1:
             mask[..., -1] ^= mask.all(-1) | ~mask.any(-1)
         return mask

@@ -8,12 +8,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
 from gradcli.facts.events import Learnable
 from gradcli.runtime import private
-from gradcli.runtime.stats import fingerprints
+from gradcli.runtime.contents import read_fingerprint
+from gradcli.runtime.readings import Readings
 
 
 @dataclass
@@ -38,38 +40,41 @@ def stamp(grad: Tensor | None) -> tuple[int, int] | None:
 
 
 class Changes:
-    def __init__(self) -> None:
+    def __init__(self, readings: Readings) -> None:
+        self.readings = readings
         self.seen: dict[Learnable, _Seen] = {}
 
     def follow(self, tensors: Mapping[Learnable, Tensor]) -> None:
         """Take note of new gradients, and of the weights of tensors that are new."""
-        new = {each: tensor for each, tensor in tensors.items() if each not in self.seen}
-        marks = iter(fingerprints([*new.values(), *(t.grad for t in tensors.values())]))
-        for learnable, tensor in new.items():
-            self.seen[learnable] = _Seen(weakref.ref(tensor), next(marks))
         for learnable, tensor in tensors.items():
-            self.seen[learnable].grad, self.seen[learnable].stamp = next(marks), stamp(tensor.grad)
+            if (seen := self.seen.get(learnable)) is None:
+                seen = self.seen[learnable] = _Seen(weakref.ref(tensor))
+                read_fingerprint(self.readings, tensor, partial(setattr, seen, "weight"))
+            read_fingerprint(self.readings, tensor.grad, partial(setattr, seen, "grad"))
+            seen.stamp = stamp(tensor.grad)
 
     def look(self, among: Iterable[Learnable] | None = None) -> Found:
         """What has changed since the last look."""
         found, alive = Found(), []
         for learnable in list(self.seen) if among is None else filter(self.seen.get, among):
             if (tensor := self.seen[learnable].tensor()) is not None and tensor.is_leaf:
-                alive.append((learnable, self.seen[learnable], tensor))
+                now = _Seen(self.seen[learnable].tensor, stamp=stamp(tensor.grad))
+                read_fingerprint(self.readings, tensor, partial(setattr, now, "weight"))
+                read_fingerprint(self.readings, tensor.grad, partial(setattr, now, "grad"))
+                alive.append((learnable, now))
             else:
                 found.gone.append(learnable)
                 del self.seen[learnable]
-        marks = iter(fingerprints([each for _, _, t in alive for each in (t, t.grad)]))
-        for learnable, seen, tensor in alive:
-            weight, grad, now = next(marks), next(marks), stamp(tensor.grad)
-            if weight != seen.weight:
+        self.readings.fetch()
+        for learnable, now in alive:
+            was, self.seen[learnable] = self.seen[learnable], now
+            now.moved = was.moved or now.weight != was.weight
+            if now.weight != was.weight:
                 found.moved.append(learnable)
-            if grad is not None and grad != seen.grad:
+            if now.grad is not None and now.grad != was.grad:
                 found.rewritten.append(learnable)
-            elif grad is None and seen.stamp and (seen.grad is not None or now != seen.stamp):
+            elif now.grad is None and was.stamp and (was.grad, was.stamp) != (None, now.stamp):
                 found.cleared.append(learnable)
-            seen.moved |= weight != seen.weight
-            seen.weight, seen.grad, seen.stamp = weight, grad, now
         return found
 
     def sample(self) -> list[Learnable]:

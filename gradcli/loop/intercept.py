@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 )
 
 from gradcli.loop.threads import OneThread
-from gradcli.runtime import private, sites
+from gradcli.runtime import accelerator, private, sites
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.patching import patched
 from gradcli.trace.blindspots import record_opaque
@@ -39,21 +39,11 @@ class BackwardCall:
     scaler: Any = None  # the GradScaler that has multiplied the loss
     returned: dict[int, Tensor | None] | None = None  # by `autograd.grad`, per input's `id`
     error: Exception | None = None
+    earlier_loss: float | None = None  # of an earlier pass of its step, if that was not finite
 
     @property
     def has_graph(self) -> bool:
         return all(root.requires_grad for root in self.roots)
-
-    @cached_property
-    def scale(self) -> float:
-        return private.loss_scale(self.scaler) if self.scaler else 1.0
-
-    @property
-    def loss(self) -> float | None:
-        parts = [private.local_part(root) for root in self.roots]
-        if not parts or any(part.numel() != 1 or part.is_complex() for part in parts):
-            return None
-        return sum(part.item() for part in parts) / (self.scale or 1.0)
 
 
 def _listed(given: Any) -> list[Tensor]:
@@ -83,6 +73,8 @@ class Interceptor:
         self.in_compiled = 0
         self.updating: list[Optimizer] = []
         self._updates = 0
+        self._covered: set[tuple[type, str]] = set()
+        self.captured = False  # a step went into a graph, whose replays run out of sight
         self._gave_up = False
         self._scaler: Any = None  # has scaled a loss since the last backward
         self._scaled: IdentityMap[Tensor, Any] = IdentityMap()
@@ -101,11 +93,11 @@ class Interceptor:
                 (Optimizer, "zero_grad", self._zero_grad),
                 (nn.Module, "zero_grad", self._zero_grad),
                 (scheduler, "__init__", self._scheduler),
-                (torch.amp.GradScaler, "scale", self._scale),
-                (torch.amp.GradScaler, "step", self._scaler_step),
+                (torch.amp.GradScaler, "__init__", partial(self._scaler_made, stack)),
                 (torch, "compile", self._compile),
             ]:
                 stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name), handler)))
+            self._cover_scalers(stack, torch.amp.GradScaler)
             switch = torch.set_grad_enabled
             stack.enter_context(patched(switch, "__init__", self._noting_switch(switch.__init__)))
             stack.enter_context(
@@ -138,6 +130,9 @@ class Interceptor:
         return [threads] * self._gave_up + [child] * self._child_trained[0]
 
     def _tell(self, event: Callable[..., None], *args: Any) -> None:
+        if accelerator.is_capturing():
+            self.captured = True
+            return
         if self.handler.following or self.recorder.on or self.in_backward:
             with self.trainer, self.recorder.tracer.guard:
                 if self.active:
@@ -166,24 +161,28 @@ class Interceptor:
             return original(*args, **kwargs)
 
     def _backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(original, tensors, *args, **kwargs)
+        run = partial(original, tensors, *args, **kwargs)
         return run() if self._nested() else self._pass(_listed(tensors), run, None)
 
     def _grad(self, original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
-        run = functools.partial(original, outputs, inputs, *args, **kwargs)
+        run = partial(original, outputs, inputs, *args, **kwargs)
         creates_graph = kwargs.get("create_graph") or (len(args) > 2 and args[2])
         if self._nested():
             return run()
         trains = False
         with self.recorder.tracer.guard:
-            trains = self.handler.is_training_call(_listed(inputs)) and not creates_graph
+            seeds = _listed(args[0] if args else kwargs.get("grad_outputs"))
+            trains = self.handler.is_training_call(_listed(inputs), seeds) and not creates_graph
         plain = isinstance(inputs, Tensor | list | tuple)
         return self._pass(_listed(outputs), run, _listed(inputs)) if trains and plain else run()
 
     def _nested(self) -> bool:
         """As in a reentrant checkpoint, or in `torch.func.grad`."""
         if torch.compiler.is_compiling() or private.ops_are_recorded():
+            self.captured = self.captured or (
+                not torch.compiler.is_compiling() and accelerator.is_capturing()
+            )
             return True
         return private.backward_is_running() or not self.trainer.claim() or self.in_backward
 
@@ -219,6 +218,19 @@ class Interceptor:
         if ours and self.handler.following and not self.in_backward:
             self._tell(self.handler.gradients_cleared, owner)
 
+    def _scaler_made(self, stack: ExitStack, original: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._cover_scalers(stack, torch.amp.GradScaler)
+
+    def _cover_scalers(self, stack: ExitStack, kind: Any) -> None:
+        """A subclass may have a `scale` of its own, as FSDP's has."""
+        for name, handler in (("scale", self._scale), ("step", self._scaler_step)):
+            if name in vars(kind) and (kind, name) not in self._covered:
+                self._covered.add((kind, name))
+                stack.enter_context(patched(kind, name, self._wrap(vars(kind)[name], handler)))
+        for subclass in kind.__subclasses__():
+            self._cover_scalers(stack, subclass)
+
     def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler = scaler if scaler.is_enabled() else None
         scaled = original(scaler, *args, **kwargs)
@@ -232,6 +244,7 @@ class Interceptor:
         updates = self._updates
         result = original(scaler, optimizer, *args, **kwargs)
         if updates == self._updates:  # a skipped step fires no hook
+            self._updates += 1
             self._tell(self.handler.update_ends, optimizer, True)
         return result
 

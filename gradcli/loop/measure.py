@@ -14,9 +14,7 @@ from gradcli.facts.trace import Trace, Value, differentiated, reach
 from gradcli.loop.changes import stamp
 from gradcli.loop.intercept import BackwardCall
 from gradcli.loop.registry import Member, Registry
-from gradcli.report.model import GradStats
 from gradcli.runtime import private, sites
-from gradcli.runtime.stats import measure
 
 REMEMBERED = 3  # backward passes: a GAN's generator runs two before its own
 
@@ -41,7 +39,7 @@ class Measurer:
     def __init__(self, registry: Registry) -> None:
         self.registry, self.recorder = registry, registry.recorder
         self.compiled = False
-        self.early: dict[int, GradStats] = {}  # gradients that were used up during backward
+        self.used_up = False  # an optimizer has taken gradients during this backward
         self._stretches: deque[_Stretch] = deque()
 
     def leaves(self, roots: list[Tensor]) -> list[Tensor]:
@@ -75,8 +73,9 @@ class Measurer:
             for key, grad in grads.items()
             if grad is not None and call.has_graph and before.stamps.get(key) != stamp(grad)
         }
-        measured = measure(list(fresh.values()), self.recorder.watcher.values, call.scale)
-        stats = self.early | dict(zip(fresh, measured))
+        scale = private.loss_scale(call.scaler) if call.scaler else None
+        loss, factor, stats = self.recorder.read(call.roots, fresh, scale)
+        loss = call.earlier_loss or (loss and loss / (factor or 1.0))
 
         rows, parameters = {}, []
         for member in members:
@@ -89,7 +88,7 @@ class Measurer:
             if not member.stray or parameter.row.status == "non-finite":
                 parameters.append(parameter)
 
-        trace = self.recorder.trace(call.roots, call.loss, parameters)
+        trace = self.recorder.trace(call.roots, loss, parameters)
         trace.training = any(member.learnable.training for member in members)
         trace.has_graph = call.has_graph
         trace.switched_off = None if torch.is_grad_enabled() else self.recorder.tracer.switched_off
@@ -106,9 +105,9 @@ class Measurer:
         unasked = [
             m.learnable for m in members if call.returned is not None or id(m.twin) in in_graph
         ]
-        kept = bool(call.roots) and call.returned is None and not self.early
+        kept = bool(call.roots) and call.returned is None and not self.used_up
         return Backward(
-            trace, rows, sites.loop_call(), call.scale if call.scaler else None, kept, unasked
+            trace, rows, sites.loop_call(), factor if call.scaler else None, kept, unasked
         )
 
     def _widen(self, trace: Trace) -> None:

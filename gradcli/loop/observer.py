@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import cmath
 import math
 import os
 import threading
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradcli.facts import events
+from gradcli.facts import events, ops
 from gradcli.facts.events import Learnable
 from gradcli.facts.stacks import Stack
 from gradcli.loop.changes import Changes
+from gradcli.loop.finite import FiniteCheck
 from gradcli.loop.intercept import BackwardCall, Interceptor
 from gradcli.loop.measure import Before, Measurer
 from gradcli.loop.misuse import Misuse
 from gradcli.loop.registry import Registry, held_by
-from gradcli.runtime import private, sites
-from gradcli.runtime.stats import holds_nan, measure, totals
+from gradcli.runtime import accelerator, nest, sites
+from gradcli.runtime.contents import read_has_nan, read_total
+from gradcli.runtime.stats import measure
 from gradcli.trace.recorder import Recorder
 
 
@@ -43,7 +45,10 @@ class Observer:
         self.recorder, self.listener = recorder, listener
         self.registry = Registry(recorder, model)
         self.measurer = Measurer(self.registry)
-        self.changes = Changes()
+        self.readings = recorder.tracer.readings
+        self.changes = Changes(self.readings)
+        self.checker = FiniteCheck(self.registry)
+        self.troubles: dict[str, None] = {}  # of the device
         self.misuse = Misuse(self.registry, listener.hear)
         self.interceptor = Interceptor(self)
         self.following = True  # the last backward pass was measured
@@ -51,7 +56,7 @@ class Observer:
         self.in_thread = False  # it trains in another thread than the traced one
         self._tracing = True
         self._finite = True  # the last backward pass was
-        self._fed: set[Learnable] = set()  # by the last measured backward pass, or by one since
+        self._scaler: Any = None  # of the last backward pass
         self._unapplied: set[Learnable] = set()  # fed by some backward since their last update
         self._served: set[events.OptimizerInfo] | None = None  # stepped since the last backward
         self._postponed: list[events.Event] = []  # what happened during backward
@@ -78,11 +83,14 @@ class Observer:
 
     def last_look(self) -> list[Learnable]:
         """Returns the trained tensors that hold NaN."""
+        found: dict[Learnable, list[bool]] = {}
         with self.recorder.tracer.guard:
             self._look()
-            trained = [(each, seen.tensor()) for each, seen in self.changes.seen.items()]
-            return [each for each, tensor in trained if tensor is not None and holds_nan(tensor)]
-        return []
+            for learnable, seen in self.changes.seen.items():
+                if (tensor := seen.tensor()) is not None:
+                    read_has_nan(self.readings, tensor, partial(found.__setitem__, learnable))
+            self.readings.fetch()
+        return [learnable for learnable, (has_nan,) in found.items() if has_nan]
 
     @property
     def _measuring(self) -> bool:
@@ -135,7 +143,6 @@ class Observer:
             return None
         if not self.following:
             self._look()
-        self.recorder.watcher.scale = call.scale
         return before or self._prepare(call)
 
     def _prepare(self, call: BackwardCall) -> Before:
@@ -144,18 +151,25 @@ class Observer:
         return self.measurer.before(call.roots, traced)
 
     def _after_backward(self, call: BackwardCall, before: Before | None) -> None:
-        event: events.Backward | events.Gap | None = None if before else self._check(call)
+        self.checker.count_pass()
+        self._scaler = call.scaler
+        event: events.Backward | events.Gap | None = None
+        if call.error and (trouble := accelerator.trouble(call.error)):
+            self.troubles[f"in a backward pass, {trouble.message}; {trouble.help}"] = None
+            event, before = events.Gap(finite=False), None
+        elif not (before or call.error or self.measurer.used_up):
+            event = self._check(call)
         if event is None:
             before = before or Before(self.registry.take(self.measurer.leaves(call.roots)))
             event = self.measurer.after(before, call)
             given = {m.learnable: m.tensor for m in before.members if m.tensor.is_leaf}
             self.changes.follow({each: t for each, t in given.items() if event.rows[each].grad})
-            self._fed = {each for each, row in event.rows.items() if row.status == "ok"}
+            self.checker.fed = {each for each, row in event.rows.items() if row.status == "ok"}
             self._unapplied.update(each for each, row in event.rows.items() if row.grad)
             self._finite = all(row.status != "non-finite" for row in event.rows.values())
             self._finite &= math.isfinite(event.trace.loss or 0.0)
             self.misuse.backward_ended(event.trace if before.traced else None)
-        self.measurer.early, self.following = {}, before is not None
+        self.measurer.used_up, self.following = False, before is not None
         self._served = self._served and set()
         self.listener.hear(event)
         while self._postponed:
@@ -164,31 +178,33 @@ class Observer:
         if self.following or self._tracing:
             self.recorder.begin(probed=self._tracing, keep_leaves=True)
 
-    def _check(self, call: BackwardCall) -> events.Gap | None:
-        """All that an ordinary step pays for. None if the pass must be measured after all."""
+    def _check(self, call: BackwardCall, may_wait: bool = True) -> events.Gap | None:
+        """None if the pass must be measured after all."""
         if self.registry.outdated:
             self.registry.take(self.measurer.leaves(call.roots))
-        owners, grads = [], [grad for grad in (call.returned or {}).values() if grad is not None]
-        for tensor, learnable in self.registry.learnables.items() if call.returned is None else ():
-            if tensor.is_leaf and (grad := tensor.grad) is not None:
-                owners.append(learnable)
-                grads.append(grad)
-        sums = totals(grads + [root.detach() for root in call.roots])
-        early = self.measurer.early.values()
-        finite = cmath.isfinite(sum(sums)) and all(each.status != "non-finite" for each in early)
-        if call.error or (not finite and (self._finite or call.scaler)):
+        gap = self.checker.check(call, may_wait)
+        if self.checker.unchecked:
+            return gap
+        if not gap.finite and (self._finite or call.scaler):
             return None
-        revived = [each for each, total in zip(owners, sums) if each not in self._fed and total]
-        self._fed.update(revived)
-        self._finite = finite
-        return events.Gap(finite, call.returned is None, revived)
+        self._finite = gap.finite
+        return gap
 
-    def is_training_call(self, wrt: list[Tensor]) -> bool:
+    def is_training_call(self, wrt: list[Tensor], seeds: list[Tensor]) -> bool:
         """`autograd.grad` trains when it is taken with respect to parameters, not to an input."""
         trains = self.registry.may_be_learnt(wrt)
         for tensor in () if trains else wrt:
             self.registry.probed[tensor] = True
-        return trains
+        return trains and not any(map(self._is_junk, seeds))
+
+    def _is_junk(self, seed: Tensor) -> bool:
+        """torch warms a graph up with uninitialised seeds, and throws the gradients away."""
+        value, sums = self.recorder.tracer.known.get(seed), list[float]()
+        if value and value.op in ops.UNINITIALISED:
+            return True
+        read_total(self.readings, seed, sums.extend)
+        self.readings.fetch()
+        return not math.isfinite(sum(sums))
 
     def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
         info = self.registry.info_of(optimizer)
@@ -207,7 +223,7 @@ class Observer:
         self.measurer.compiled = True
         module = getattr(model, "__self__", model)
         if not self.compiled_call and isinstance(module, nn.Module) and torch.is_grad_enabled():
-            copies = private.map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
+            copies = nest.mapped(lambda tensor: tensor.detach().clone(), (args, kwargs))
             self.compiled_call = module, copies
 
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
@@ -219,25 +235,35 @@ class Observer:
         info = self.registry.info_of(optimizer)
         if self.interceptor.in_backward:  # an optimizer per parameter, run from its hook
             grads = {id(t): t.grad for t in held_by(optimizer) if t.grad is not None}
-            self.measurer.early |= zip(grads, measure(list(grads.values())))
+            self.measurer.used_up |= self._measuring
+            if self.measurer.used_up:
+                self.recorder.read_stats(grads)
+            else:
+                self.checker.include(grads.values())
             return
-        if self._served and info in self._served:
-            self._check_unseen(optimizer)
+        if self.checker.unchecked or (self._served and info in self._served):
+            self._check_late()
         rates = {}
         if self.following:
             self.listener.hear(events.OptimizerMade(info))
             held = self.registry.holdings(optimizer)
+            of_group: dict[int, list[float]] = {}
+            for number, group in enumerate(optimizer.param_groups):
+                rate = group.get("lr")
+                of_group[number] = [math.nan if rate is None or isinstance(rate, Tensor) else rate]
+                if isinstance(rate, Tensor):
+                    self.readings.add(rate.detach().view(()), partial(of_group.__setitem__, number))
             self._note_assigned({each: tensor for each, (tensor, _) in held.items()}, self._look())
-            rates = {each: rate for each, (_, rate) in held.items()}
+            rates = {each: float(of_group[number][0]) for each, (_, number) in held.items()}
         self.listener.hear(events.Apply(info, rates))
 
-    def _check_unseen(self, optimizer: Optimizer) -> None:
-        """No backward pass that was seen has made these gradients, and they may be NaN too."""
+    def _check_late(self) -> None:
+        """An update has come sooner than usual, or with gradients that no seen backward made."""
         with self.recorder.tracer.guard:
-            grads = [tensor.grad for tensor in held_by(optimizer) if tensor.grad is not None]
-            if self._finite and not cmath.isfinite(sum(totals(grads))):
+            call = BackwardCall([], self._scaler)
+            if self._check(call, may_wait=False) is None:
                 self.listener.hear(events.BackwardStarts())
-                self._after_backward(BackwardCall([]), Before(self.registry.take(())))
+                self._after_backward(call, Before(self.registry.take(())))
 
     def _note_assigned(self, held: dict[Learnable, Tensor], rewritten: list[Learnable]) -> None:
         """Gradients that no backward made, as when they are copied from another model."""
@@ -254,6 +280,10 @@ class Observer:
     def update_ends(self, optimizer: Optimizer, skipped: bool = False) -> None:
         info = self.registry.info_of(optimizer)
         event = events.Update(info)
+        if skipped and self.checker.unchecked:
+            self._check_late()
+        if not self.interceptor.in_backward:
+            self.checker.count_update(info)
         self._served = {*(self._served or ()), info}
         if self.following or self.recorder.on:
             event.stack, event.holds = sites.loop_call(), self.registry.holdings(optimizer).keys()

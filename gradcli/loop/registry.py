@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -66,14 +65,13 @@ class Registry:
                 return info
         return None
 
-    def holdings(self, optimizer: Optimizer) -> dict[Learnable, tuple[Tensor, float]]:
-        """What an optimizer holds, with each one's learning rate."""
+    def holdings(self, optimizer: Optimizer) -> dict[Learnable, tuple[Tensor, int]]:
+        """What an optimizer holds, with the number of each one's group."""
         info, held = self.info_of(optimizer), {}
-        for group in optimizer.param_groups:
-            rate = math.nan if group.get("lr") is None else float(group["lr"])
+        for number, group in enumerate(optimizer.param_groups):
             for tensor in group["params"]:
                 if learnable := self.learnables.get(tensor):
-                    held[learnable] = tensor, rate
+                    held[learnable] = tensor, number
                     learnable.optimizers += [info] * (info not in learnable.optimizers)
         return held
 

@@ -34,7 +34,7 @@ def report(result: Report, view: View) -> str:
     steps = {step.step: points(step.parameters) for step in result.steps}
     figures = {}
     if any(steps.values()):
-        ends = dict.fromkeys([result.steps[-1].step, result.steps[0].step])
+        ends = dict.fromkeys([result.applied_steps[-1].step, result.applied_steps[0].step])
         figures["Gradient flow by layer"] = charts.flow(
             {f"step {number}": steps[number] for number in ends}
         )
@@ -111,7 +111,7 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
         cells = [*words.tensor_cells(row), row.status, " ".join(words.remarks([row]))]
         return cells, [None, row.occurrence, None, math.prod(row.shape), row.norm, None, None]
 
-    step = result.steps[-1] if result.steps else None
+    step = result.applied_steps[-1] if result.steps else None
     columns = (*words.TENSOR_COLUMNS, "notes")
     return {
         "title": f"gradcli: {words.subject(result)}",

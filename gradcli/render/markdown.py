@@ -16,7 +16,7 @@ def report(result: Report, view: View) -> str:
     blocks.append(_bullets(f"{key}: {text}" for key, text in words.header(result).items()))
     blocks += map(_finding, result.findings)
     if result.steps and not view.brief:
-        step = result.steps[-1]
+        step = result.applied_steps[-1]
         blocks.append(_table(words.COLUMNS, map(words.cells, view.rows(step.parameters))))
         rows = ([*words.tensor_cells(row), row.reason or row.status] for row in step.tensors)
         blocks.append(_table(words.TENSOR_COLUMNS, rows))

@@ -78,14 +78,15 @@ def _excerpt(page: Page, place: Location) -> None:
 
 def _parameters(page: Page, result: Report) -> None:
     view = page.view
-    rows = view.rows(result.steps[-1].parameters)
+    rows = view.rows(result.applied_steps[-1].parameters)
     if not rows:
         if view.globs:
             page.gap()
             page.line("no parameter matches the filter")
         return
     history = [
-        {row.name: row.norm for row in view.grouped(step.parameters)} for step in result.steps
+        {row.name: row.norm for row in view.grouped(step.parameters)}
+        for step in result.applied_steps
     ]
     span = log_span((row.grad.rms for row in rows if row.grad), least=3)
     body: list[list[Cell]] = []
@@ -110,7 +111,7 @@ def _parameters(page: Page, result: Report) -> None:
 
 
 def _watched(page: Page, result: Report) -> None:
-    groups = words.watched_groups(result.steps[-1].tensors)
+    groups = words.watched_groups(result.applied_steps[-1].tensors)
     if not groups:
         return
     body: list[list[Cell]] = []
@@ -156,7 +157,8 @@ def _about_tensor(result: Report, group: list[TensorRow], alone: bool) -> list[s
     if len(result.steps) > 1:
         key = last.name, last.kind, last.occurrence
         found = [
-            {(r.name, r.kind, r.occurrence): r.norm for r in step.tensors} for step in result.steps
+            {(r.name, r.kind, r.occurrence): r.norm for r in step.tensors}
+            for step in result.applied_steps
         ]
         lines.append(series("by step", [norms.get(key) for norms in found]))
     if not (alone or last.is_leaf or last.kind == "output"):  # the `leaf` column says as much
@@ -165,7 +167,7 @@ def _about_tensor(result: Report, group: list[TensorRow], alone: bool) -> list[s
 
 
 def _values(page: Page, result: Report) -> None:
-    step = result.steps[-1]
+    step = result.applied_steps[-1]
     named = [(row.name, row.grad) for row in page.view.rows(step.parameters)]
     named += [
         (row.name + f"@{row.occurrence}" * bool(row.occurrence), row.grad) for row in step.tensors

@@ -47,7 +47,7 @@ def header(report: Report) -> dict[str, str]:
         if isinstance(spec, dict) and spec.get("passes", 1) != 1:
             lines["passes"] = f"{spec['passes']}; their gradients accumulate"
     if report.steps and "parts" not in source:
-        first, last = report.steps[0], report.steps[-1]
+        first, last = report.applied_steps[0], report.applied_steps[-1]
         ends = [first, last] if first is not last else [last]
         figures = {"loss": [s.loss for s in ends], "gradient norm": [s.grad_norm for s in ends]}
         parts = [
@@ -150,7 +150,7 @@ def verdict(report: Report, view: View) -> str:
     severities = Counter(found.severity for found in report.findings)
     nouns = {"error": "error", "warning": "warning", "info": "note"}
     findings = ", ".join(count(severities[s], nouns[s]) for s in SEVERITIES if severities[s])
-    step = report.steps[-1] if report.steps else None
+    step = report.applied_steps[-1] if report.steps else None
     statuses = Counter(row.status for row in step.parameters) if step else Counter()
     summary = count(statuses.total(), "parameter")
     if step and not statuses:

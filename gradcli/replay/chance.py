@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable
 
-import numpy
 from torch import Tensor, nn
 
 from gradcli.facts.trace import Trace
 from gradcli.replay.snapshot import Snapshot, rerun
 from gradcli.runtime import inventory
+from gradcli.runtime.randomness import GENERATORS
 
 RETRIES = 32
-GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 
 
 def chance_steers(trace: Trace, before: Snapshot) -> bool:

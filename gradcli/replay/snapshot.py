@@ -19,7 +19,7 @@ class Snapshot:
     """All but the parameters' values, which would double the memory."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.random = model, RandomState()
+        self.model = model
         self.tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self.buffers: list[tuple[Tensor, Tensor]] = []
         for module in model.modules():
@@ -31,6 +31,9 @@ class Snapshot:
             for buffer in buffers.values():
                 if buffer is not None and not private.has_no_data(buffer):
                     self.buffers.append((buffer, buffer.detach().clone()))
+        self.random = RandomState(
+            value for module in model.modules() for value in vars(module).values()
+        )
 
     def restore(self) -> None:
         self.random.restore()

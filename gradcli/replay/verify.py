@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,34 +14,34 @@ from torch import Tensor
 from gradcli.facts.stacks import Frame, Stack
 from gradcli.facts.trace import Disagreement
 from gradcli.runtime import private, sites
-from gradcli.runtime.randomness import random_state_kept, seed_everything
+from gradcli.runtime.randomness import RandomState, random_state_kept
 from gradcli.trace.functions import Call
 
-DIRECTIONS = 4
+DIRECTIONS = 8
 
 
 def verify(calls: list[Call]) -> tuple[list[Disagreement], list[str]]:
     """What is wrong, and a note for each function that could not be run again."""
     found, skipped = [], []
     for call in calls:
-        with random_state_kept(), private.unobserved(), torch.enable_grad():
+        with random_state_kept(call.args) as random, private.unobserved(), torch.enable_grad():
             try:
-                found += _disagreements(call)
+                found += _disagreements(call, random)
             except Exception as error:
                 skipped.append(f"`{call.function.__name__}` was not verified: {error}")
     return found, skipped
 
 
-def _disagreements(call: Call) -> list[Disagreement]:
+def _disagreements(call: Call, random: RandomState) -> list[Disagreement]:
     try:
-        return _Check(call, torch.float64).disagreements()
-    except (RuntimeError, TypeError):  # it may hold constants of its own dtype
-        return _Check(call, None).disagreements()
+        return _Check(call, random, torch.float64).disagreements()
+    except Exception:  # a kernel may refuse float64, or hold constants of its own dtype
+        return _Check(call, random, None).disagreements()
 
 
 class _Check:
-    def __init__(self, call: Call, dtype: torch.dtype | None) -> None:
-        self.call = call
+    def __init__(self, call: Call, random: RandomState, dtype: torch.dtype | None) -> None:
+        self.call, self.random = call, random
         self.args = [
             arg.to(dtype) if dtype and isinstance(arg, Tensor) and arg.is_floating_point() else arg
             for arg in call.args
@@ -48,14 +49,18 @@ class _Check:
         self.generator = torch.Generator().manual_seed(0)
         self.outputs = self.run(self.args)
         self.weights = [self.noise(output) for output in self.outputs]
-        if not all(torch.equal(a, b) for a, b in zip(self.outputs, self.run(self.args))):
+        # Atomic additions, as on a GPU, change the last bits.
+        again = zip(self.outputs, self.run(self.args))
+        if any(
+            (a - b).norm() > min(100 * torch.finfo(a.dtype).eps, 0.02) * a.norm() for a, b in again
+        ):
             raise ValueError("its forward gives another result each time")
 
     def noise(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self.generator, dtype=like.dtype).to(like.device)
 
     def run(self, args: Sequence[Any]) -> list[Tensor]:
-        seed_everything(0)
+        self.random.restore()
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
         result = self.call.function.apply(*copies, **self.call.kwargs)
         return [
@@ -87,26 +92,38 @@ class _Check:
             ends.append(self.run(args))
         return float(_dot([a - b for a, b in zip(*ends)], self.weights)) / (2 * step)
 
+    def share_unmoved(self, index: int, direction: Tensor) -> float:
+        """Under a nudge that rounding to half precision would not swallow."""
+        args = list(self.args)
+        args[index] = args[index] + 0.03 * args[index].abs().mean() * direction
+        return float((self.run(args)[0] == self.outputs[0]).float().mean())
+
     def compare(self, index: int, grad: Tensor | None) -> Disagreement | None:
         point = self.args[index]
         directions = [self.noise(point) for _ in range(DIRECTIONS)]
         claimed = torch.tensor(
             [0.0 if grad is None else float(_dot([grad], [d])) for d in directions]
         )
-        precise = point.dtype in (torch.float64, torch.complex128)
         attempts = []
-        for step in _steps(point, precise):
+        for step in _steps(point):
             found = torch.tensor([self.slope(index, d, step) for d in directions])
-            if not (found.isfinite().all() and claimed.isfinite().all()):
-                continue
-            if (found - claimed).norm() <= (0.01 if precise else 0.05) * found.norm() + 1e-9:
-                return None
-            attempts.append(found)
+            if found.isfinite().all() and claimed.isfinite().all():
+                if (found - claimed).norm() <= 0.01 * found.norm() + 1e-9:
+                    return None
+                attempts.append(found)
         if not attempts:
             raise ValueError("its values near these inputs are not finite")
         # Rounding makes a smooth forward look flat too, but its slope settles at larger steps.
-        settled = next((a for a, b in pairwise(attempts) if (a - b).norm() < 0.01 * a.norm()), None)
-        flat = settled is None and all((a == 0).sum() >= DIRECTIONS - 1 for a in attempts[:2])
+        gap, settled = min(
+            ((_apart(a, b), b) for a, b in pairwise(attempts)),
+            key=lambda pair: pair[0],
+            default=(1.0, attempts[0]),
+        )
+        if min(_apart(each, claimed) for each in attempts) < min(10 * gap, 0.15):
+            return None  # as near as a forward that rounds to half precision can tell
+        flat = all((a == 0).sum() >= DIRECTIONS - 2 for a in attempts[:2])
+        flat = flat and (gap > 0.15 or self.share_unmoved(index, directions[0]) > 0.7)
+        flat = flat or (gap < 1e-4 and _takes_few_values(self.outputs[0], point))
         names = _parameter_names(self.call.function)
         return Disagreement(
             function=self.call.function.__name__,
@@ -114,7 +131,7 @@ class _Check:
             argument=names[index] if index < len(names) else f"argument {index}",
             source=self.call.sources[index],
             analytic=None if grad is None else float(claimed[0]),
-            numeric=float((attempts[len(attempts) // 2] if settled is None else settled)[0]),
+            numeric=float(settled[0]),
             intent="surrogate" if flat else self.intent(point, grad),
         )
 
@@ -135,19 +152,37 @@ class _Check:
         return ""
 
 
-def _steps(point: Tensor, precise: bool) -> Iterator[float]:
-    """Small steps keep clear of kinks; larger ones suit a forward that works in float32."""
+def _steps(point: Tensor) -> Iterator[float]:
+    """Small steps keep clear of kinks; larger ones suit a forward that works in less precision."""
     unit = float(point.abs().mean()) or 1.0
-    least, most = (1e-7, 1e-2) if precise else (1e-3, 1e-1)
-    step = least * unit
-    while step < 2 * most * max(unit, 1.0):
+    step = unit * (1e-7 if point.dtype in (torch.float64, torch.complex128) else 1e-3)
+    while step < 0.3 * max(unit, 1.0):
         yield step
-        step *= 10
+        step *= 10 if step < 1e-3 * unit else 3
+
+
+def _apart(a: Tensor, b: Tensor) -> float:
+    return float((a - b).norm() / a.norm()) if a.any() else math.inf
+
+
+def _takes_few_values(output: Tensor, point: Tensor) -> bool:
+    """A quantiser's steps are flat, though its levels may move with the input."""
+    if output.shape != point.shape or output.is_complex():
+        return False
+
+    def alone(tensor: Tensor) -> float:
+        return float((tensor.cpu().unique(return_counts=True)[1] == 1).sum() / tensor.numel())
+
+    return alone(output) < 0.1 < 0.5 < alone(point)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.itemsize < 4 else tensor
 
 
 def _dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
     return torch.stack(
-        [(a * b.conj()).real.sum().cpu().double() for a, b in zip(left, right)]
+        [(_wide(a) * _wide(b).conj()).real.sum().cpu().double() for a, b in zip(left, right)]
     ).sum()
 
 

@@ -247,8 +247,8 @@ loss-broadcast:
   summary: "prediction and target expand against each other"
   explanation: >-
     Shapes Nx1 and N broadcast to NxN, so every prediction is compared with every target and the
-    model learns their mean. The finding points at the op. Outer products that are spelt out
-    with `None` or `unsqueeze` are left alone.
+    model learns their mean. The finding points at the op. A pairwise term that is meant is
+    left alone: one that is read as a matrix, or whose axis is added for an op that needs pairs.
   help: >-
     give both the same shape first, with `.squeeze()` or `.unsqueeze()`
   command: gradcli check example.py --input 4x8 --fail-on warning

@@ -16,7 +16,7 @@ from gradcli.report.model import Report
 
 FORMAT = "gradcli-report"
 VERSION = 1
-OMITTED_WHEN_EMPTY = {"values", "label", "shard", "ranks", "last_step", "spec"}
+OMITTED_WHEN_EMPTY = {"values", "label", "shard", "ranks", "last_step", "spec", "overflowed"}
 
 
 def to_data(value: Any) -> Any:

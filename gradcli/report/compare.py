@@ -12,7 +12,7 @@ from gradcli.report.dump import Dump
 from gradcli.report.model import Finding, GradStats, ParameterRow, Report, Step, TensorRow
 from gradcli.report.names import unwrapped
 
-SETTINGS = ("seed", "input", "target", "loss", "mode", "device", "model", "script")
+SETTINGS = ("seed", "input", "target", "loss", "mode", "device", "tf32", "model", "script")
 SPEC_SETTINGS = (
     "inputs",
     "batch",
@@ -82,7 +82,7 @@ class Comparison:
 def pick_step(report: Report, number: int | None, label: str) -> Step:
     if not report.steps:
         raise GradcliError(f"{label} has no recorded step", "its run saw no backward pass")
-    for step in reversed(report.steps):
+    for step in reversed(report.applied_steps if number is None else report.steps):
         if number in (None, step.step):
             return step
     numbers = [str(step.step) for step in report.steps]

@@ -96,6 +96,7 @@ class Step:
     grad_norm: float | None
     parameters: list[ParameterRow]
     tensors: list[TensorRow] = field(default_factory=list)
+    overflowed: bool = False  # a GradScaler skipped its update
 
 
 @dataclass
@@ -123,6 +124,11 @@ class Report:
     complete: bool = True
     """False where nothing was checked or an observer failed; such a report passes no gate."""
     backward_raised: bool = False
+
+    @property
+    def applied_steps(self) -> list[Step]:
+        """Without those that a GradScaler skipped, unless that leaves none."""
+        return [step for step in self.steps if not step.overflowed] or self.steps
 
     def failures(self, fail_on: str = "error") -> list[Finding]:
         """The findings at or above a severity: `error`, `warning` or `never`."""

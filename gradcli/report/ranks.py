@@ -43,7 +43,14 @@ def _step(steps: list[Step]) -> Step:
     rows = [_row(parts) for parts in named.values()]
     losses = [step.loss for step in steps if step.loss is not None]
     loss = sum(losses) / len(losses) if losses else None
-    return Step(steps[0].step, loss, total_norm(rows), rows, steps[0].tensors)
+    return Step(
+        steps[0].step,
+        loss,
+        total_norm(rows),
+        rows,
+        steps[0].tensors,
+        any(step.overflowed for step in steps),
+    )
 
 
 def _row(parts: list[ParameterRow]) -> ParameterRow:

@@ -6,7 +6,7 @@ import threading
 import traceback
 from typing import Any
 
-from gradcli.runtime import private
+from gradcli.runtime import accelerator, private
 
 MOST = 5
 
@@ -37,6 +37,9 @@ class Guard:
         return isinstance(error, Exception)
 
     def note(self, error: Exception) -> None:
+        if trouble := accelerator.trouble(error):
+            self.faults[:] = [f"{trouble.message}; {trouble.help}"]
+            return
         where = traceback.extract_tb(error.__traceback__)[-1]
         text = f"{type(error).__name__}: {error} (in {where.name}, line {where.lineno})"
         if text not in self.faults and len(self.faults) < MOST:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.nn.utils.rnn import PackedSequence
 
 from gradcli.errors import shape_text
 from gradcli.report.names import joined
+from gradcli.runtime import private
 
 MAX_DEPTH = 12
 
@@ -42,6 +45,28 @@ def tensors(nest: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Te
     elif depth < MAX_DEPTH:
         for name, part in parts(nest).items():
             yield from tensors(part, joined(path, name), depth + 1)
+
+
+def mapped(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    """A copy of a nest, with `function` applied to each tensor."""
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return function(part)
+        if isinstance(part, PackedSequence):  # its `batch_sizes` belong on the CPU
+            data, sizes, *indices = part
+            return PackedSequence(function(data), sizes, *mapped(function, indices))
+        if not parts(part) or isinstance(part, Distribution):
+            return part
+        twin = copy.copy(part)
+        if isinstance(twin, MutableMapping):
+            twin.update(mapped(function, dict(twin)))
+        elif not isinstance(twin, Mapping | list | tuple):
+            for name, value in parts(part).items():
+                object.__setattr__(twin, name, mapped(function, value))  # it may be frozen
+        return twin
+
+    return private.map_leaves(visit, nest, whole=(PackedSequence,))
 
 
 def sketch(nest: Any, depth: int = 0) -> str:

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
+
+from gradcli.runtime import accelerator
 
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 SWITCHES_GRADIENTS = torch._C._set_grad_enabled.__name__
@@ -43,6 +45,8 @@ _PROGRAM_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 autocast_off: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 
+is_unobserved: Callable[[], bool] = torch._C._is_torch_function_all_disabled
+
 jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
@@ -63,8 +67,9 @@ def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
-    return tree_map_only(Tensor, function, nest)
+def map_leaves(function: Callable[[Any], Any], nest: Any, whole: tuple[type, ...]) -> Any:
+    """Over the containers that torch knows, except those of the types in `whole`."""
+    return tree_map(function, nest, is_leaf=lambda part: isinstance(part, whole))
 
 
 def modes() -> list[TorchFunctionMode]:
@@ -129,7 +134,7 @@ def ops_are_recorded() -> bool:
         (torch._C._len_torch_dispatch_stack() > 0 and any(map(_get_mode, _PROGRAM_MODES)))
         or in_transform()
         or jit_is_tracing()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or accelerator.is_capturing()
     )
 
 
@@ -190,8 +195,9 @@ def gathered_twins(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
                     yield entry.sharded_param, entry._unsharded_param
 
 
-def loss_scale(scaler: Any) -> float:
-    return float(scaler._scale) if scaler._scale is not None else 1.0
+def loss_scale(scaler: Any) -> Tensor | None:
+    scale: Tensor | None = scaler._scale
+    return scale
 
 
 def edge_metadata(edge: torch.autograd.graph.GradientEdge) -> Any:

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy
 import torch
+
+from gradcli.runtime import accelerator
+
+GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+MOST_MET = 64
+
+_met: dict[int, torch.Generator] = {}
+_open: weakref.WeakSet[RandomState] = weakref.WeakSet()
 
 
 def seed_everything(seed: int) -> None:
@@ -17,19 +27,45 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def meet(generator: torch.Generator) -> None:
+    """An op is about to draw from a generator of the user's own, wherever they keep it."""
+    if id(generator) not in _met:
+        if len(_met) == MOST_MET:
+            del _met[next(iter(_met))]
+        _met[id(generator)] = generator
+        for state in _open:
+            state.restorers.append(_restorer(generator))
+
+
+def _restorer(generator: Any) -> Callable[[], object]:
+    if isinstance(generator, numpy.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.SystemRandom):
+        return lambda: None
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
+
+
 class RandomState:
-    def __init__(self) -> None:
+    def __init__(self, held: Iterable[object] = ()) -> None:
+        """Any generators among `held` are saved too."""
         self.python = random.getstate()
         self.numpy: Any = numpy.random.get_state()
-        self.cpu = torch.get_rng_state()
-        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        own = (each for each in held if issubclass(type(each), GENERATORS))
+        self.restorers = list(map(_restorer, [torch.default_generator, *_met.values(), *own]))
+        for module in accelerator.in_use():
+            for index in range(module.device_count()):
+                self.restorers.append(
+                    partial(module.set_rng_state, module.get_rng_state(index), index)
+                )
+        _open.add(self)
 
     def restore(self) -> None:
         random.setstate(self.python)
         numpy.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
-        if self.cuda:
-            torch.cuda.set_rng_state_all(self.cuda)
+        for restore in self.restorers:
+            restore()
 
     def python_drew(self) -> bool:
         """`random` or NumPy has been drawn from since."""
@@ -39,9 +75,9 @@ class RandomState:
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
-    state = RandomState()
+def random_state_kept(held: Iterable[object] = ()) -> Iterator[RandomState]:
+    state = RandomState(held)
     try:
-        yield
+        yield state
     finally:
         state.restore()

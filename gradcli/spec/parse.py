@@ -132,9 +132,9 @@ def _loss(item: Item) -> str:
 
 def _device(item: Item) -> str:
     word = item.text().lower()
-    if re.fullmatch(r"cuda:[0-9]+", word):
+    if re.fullmatch(r"[a-z]+:[0-9]+", word):  # torch knows more kinds than these
         return word
-    return item.choice(("cpu", "cuda", "mps", "auto", "meta"))
+    return item.choice(("cpu", "cuda", "mps", "xpu", "auto", "meta"))
 
 
 def _autocast(item: Item) -> str | None:

@@ -6,6 +6,7 @@ then count as any others do.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +33,7 @@ class CustomFunctions:
     def __init__(self, tracer: Tracer, watcher: Watcher, keep_calls: bool) -> None:
         self.tracer, self.watcher, self.keep_calls = tracer, watcher, keep_calls
         self.used = False
+        self._displaced: list[Any] = []
         self._calls: dict[Any, Call | None] = {}  # one per function and line
 
     def take_calls(self) -> list[Call]:
@@ -45,7 +47,7 @@ class CustomFunctions:
     ) -> Any:
         tracer, first_row = self.tracer, len(self.watcher.rows)
         key, self.used = (function, sites.here()[:1]), True
-        if self.keep_calls and key not in self._calls:
+        if self.keep_calls and key not in self._calls and not private.ops_are_recorded():
             with tracer.guard:
                 self._keep(key, function, args, kwargs)
         tracer.in_function = True
@@ -90,11 +92,16 @@ class CustomFunctions:
             self.tracer.on_backward = partial(self._differentiates, key, outputs, self.tracer.time)
             self.watcher.waiting = list(rows)
             private.place_mode(self.tracer, True)
+            if rows:  # a device runs backward in a thread of its own
+                self._displaced.append(sys.gettrace())
+                sys.settrace(self.watcher.enter_frame or sys.gettrace())
 
     def _backward_ends(self, *_: Any) -> None:
         if self.watcher.listening:
             self.tracer.on_backward = self.watcher.waiting = None
             private.place_mode(self.tracer, False)
+            if self._displaced:
+                sys.settrace(self._displaced.pop())
 
     def _differentiates(
         self, key: Any, outputs: list[Value], began: int, roots: list[Value]

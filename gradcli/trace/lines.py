@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Protocol
@@ -27,12 +27,12 @@ class Listener(Protocol):
 
 
 @contextmanager
-def following_lines(listener: Listener, guard: Guard) -> Iterator[None]:
+def following_lines(listener: Listener, guard: Guard) -> Iterator[Callable[..., Any]]:
     """Displaces the current trace function, such as coverage's, and puts it back afterwards."""
     active = True
 
     def enter(frame: FrameType, event: str = "call", arg: Any = None) -> Any:
-        if not listener.wants(frame.f_code):
+        if not listener.wants(frame.f_code) or private.is_unobserved():
             return None
         bindings = _Bindings()
         line: int | None = None
@@ -57,7 +57,7 @@ def following_lines(listener: Listener, guard: Guard) -> Iterator[None]:
         frame.f_trace = enter(frame)
     sys.settrace(enter)
     try:
-        yield
+        yield enter
     finally:
         active = False
         sys.settrace(previous)

@@ -5,17 +5,21 @@ This costs several times the pass itself, so a healthy `inspect` never runs it.
 
 from __future__ import annotations
 
-import math
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradcli.facts.trace import Health, Node, Value
 from gradcli.runtime import nest, private, sites
+from gradcli.runtime.contents import read_health, readable
 from gradcli.runtime.guard import Guard
+from gradcli.runtime.readings import Readings
 
 Test = tuple[str, Callable[[Tensor], Tensor]]
 
@@ -38,73 +42,75 @@ DOMAINS: dict[str, tuple[str, int, list[Test]]] = {
 """Per op: its wording, the operand that matters, and where its value or slope is not finite."""
 
 
-def _readable(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter)  # ops on a DTensor would communicate
-    if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
-        return False
-    return tensor.layout is not torch.strided or not tensor.numel() or private.has_memory(tensor)
+@dataclass
+class Hazard:
+    """Operands at which an op's value or slope is not finite, and the values that it made."""
+
+    text: str = ""
+    values: Sequence[Value] = ()
+
+    def mark(self, values: Sequence[Value]) -> None:
+        self.values = values
+        for value in values:
+            value.hazard = self.text
 
 
-def health(tensor: Tensor | None) -> Health | None:
-    if tensor is None or private.ops_are_recorded() or not _readable(tensor):
+def _hazard(readings: Readings, op: str, args: Sequence[Any]) -> Hazard | None:
+    if op.strip("_") not in DOMAINS:
         return None
-    size, data = tensor.numel(), tensor.detach()
-    try:
-        if data.layout is not torch.strided:
-            data = data.to_sparse_coo().coalesce().values()
-        zeros = size - int(torch.count_nonzero(data))
-        data = data.abs() if data.is_complex() else data
-        if zeros == size or not data.is_floating_point():
-            return Health(size, zeros)
-        low, high = (end.item() for end in torch.aminmax(data))
-        if math.isfinite(low) and math.isfinite(high):
-            return Health(size, zeros, 0, 0, low, high)
-        return Health(size, zeros, int(data.isnan().sum()), int(data.isinf().sum()), low, high)
-    except RuntimeError:  # a dtype without these ops
-        return None
-
-
-def _hazard(op: str, args: Sequence[Any]) -> str:
-    if op.strip("_") not in DOMAINS or private.ops_are_recorded():
-        return ""
     wording, position, tests = DOMAINS[op.strip("_")]
     operand = args[position] if position < len(args) else None
     if isinstance(operand, int | float):
-        return f"{wording} 0" if operand == 0 else ""
-    if not isinstance(operand, Tensor) or not _readable(operand):
-        return ""
+        return Hazard(f"{wording} 0") if operand == 0 else None
+    if not isinstance(operand, Tensor) or not readable(operand):
+        return None
     if operand.is_complex() or operand.layout is not torch.strided:
-        return ""
+        return None
     if wording == "power of" and isinstance(args[-1], int | float) and args[-1] % 1 == 0:
         tests = [ZERO] if args[-1] < 0 else []
+    hazard, size = Hazard(), operand.numel()
+
+    def counted(what: str, hits: list[float]) -> None:
+        if hits[0] and not hazard.text:
+            hazard.text = f"{wording} {what} in {int(hits[0]):,} of {size:,} elements"
+            hazard.mark(hazard.values)
+
     for what, test in tests:
-        if hits := int(test(operand.detach()).sum()):
-            return f"{wording} {what} in {hits:,} of {operand.numel():,} elements"
-    return ""
+        readings.add(test(operand.detach()).sum(), partial(counted, what))
+    return hazard
+
+
+Before = tuple[Hazard | None, list[int]]
 
 
 class Probes:
-    def __init__(self, value_of: Callable[[Tensor], Value], guard: Guard) -> None:
-        self.value_of, self.guard = value_of, guard
+    def __init__(
+        self, value_of: Callable[[Tensor], Value], guard: Guard, readings: Readings
+    ) -> None:
+        self.value_of, self.guard, self.readings = value_of, guard, readings
         self.fired: list[Node] = []
-        self.running: list[Node] = []
+        self.running: dict[int, list[Node]] = defaultdict(list)  # each device has its own thread
         self.elements = 0
-        self._fresh: set[Value] = set()
+        self.fresh: set[Value] = set()  # looked at in this pass
 
-    def before(self, op: str, args: Sequence[Any], operands: list[Tensor]) -> tuple[str, list[int]]:
+    def before(self, op: str, args: Sequence[Any], operands: list[Tensor]) -> Before:
         """What can only be seen before an op runs, since it may work in place."""
-        return _hazard(op, args), [private.version(tensor) for tensor in operands]
+        return _hazard(self.readings, op, args), [private.version(tensor) for tensor in operands]
+
+    def _look(self, value: Value, tensor: Tensor) -> None:
+        self.fresh.add(value)
+        value.health = None
+        read_health(self.readings, tensor, partial(setattr, value, "health"))
 
     def read(self, value: Value, tensor: Tensor, start: int) -> None:
         """A leaf may have been updated since an earlier pass looked at it."""
-        if value.health is None or (value.leaf and value not in self._fresh):
-            self._fresh.add(value)
-            value.health = health(tensor)
+        if value not in self.fresh and (value.leaf or value.health is None):
+            self._look(value, tensor)
             if value.time >= start and not value.op:
                 self.follow(value, tensor)
 
     def made(self, value: Value, tensor: Tensor) -> None:
-        value.health = health(tensor)
+        self._look(value, tensor)
         self.elements += value.size
         for frame in sites.torch_frames():
             if frame.f_code is private.MODULE_CALL:
@@ -148,21 +154,27 @@ class Probes:
         self.fired, self.running = earlier.fired, earlier.running
 
     def _enter(self, record: Node, grads: Sequence[Tensor | None]) -> None:
-        record.within = self.running[-1] if self.running else None
-        self.running.append(record)
+        running = self.running[threading.get_ident()]
+        record.within, record.incoming = running[-1] if running else None, None
+        running.append(record)
         with self.guard:
-            seen = [found for grad in grads if (found := health(grad))]
-            record.incoming = seen[0] if len(seen) == 1 else _together(seen)
+            for grad in grads:
+                read_health(self.readings, grad, partial(_received, record))
 
     def _leave(self, record: Node, grads: Sequence[Tensor | None], _: Any) -> None:
-        del self.running[-1:]
+        del self.running[threading.get_ident()][-1:]
+        record.outgoing = [None] * len(grads)
         with self.guard:
-            record.outgoing = [health(grad) for grad in grads]
+            for index, grad in enumerate(grads):
+                read_health(self.readings, grad, partial(record.outgoing.__setitem__, index))
         self.fired.append(record)
 
 
-def _together(parts: list[Health]) -> Health | None:
-    if not parts:
-        return None
-    size, zeros, nans, infs, lows, highs = zip(*parts)
-    return Health(sum(size), sum(zeros), sum(nans), sum(infs), min(lows), max(highs))
+def _received(node: Node, health: Health) -> None:
+    if first := node.incoming:
+        counts = (first[index] + health[index] for index in range(4))
+        size, zeros, nans, infs = map(int, counts)
+        health = Health(
+            size, zeros, nans, infs, min(first.low, health.low), max(first.high, health.high)
+        )
+    node.incoming = health

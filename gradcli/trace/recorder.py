@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,11 +12,18 @@ from gradcli.facts.trace import Failure, Parameter, Stray, Trace
 from gradcli.report.model import GradStats
 from gradcli.runtime import private, sites
 from gradcli.runtime.inventory import Entry
+from gradcli.runtime.stats import read_stats, unscaled
 from gradcli.trace import blindspots
 from gradcli.trace.functions import CustomFunctions
 from gradcli.trace.origins import Origins
 from gradcli.trace.tracer import Tracer
 from gradcli.trace.watch import Watcher
+
+
+class Figures(NamedTuple):
+    loss: float | None  # as backward was given it
+    scale: float
+    stats: dict[int, GradStats]  # unscaled
 
 
 class Recorder:
@@ -32,6 +40,7 @@ class Recorder:
         self.functions = CustomFunctions(self.tracer, self.watcher, keep_calls=verify)
         self._observers: ExitStack | None = None
         self._watching = False
+        self._stats: dict[int, GradStats] = {}
 
     def begin(self, probed: bool, keep_leaves: bool = False) -> None:
         earlier = self.tracer.probes
@@ -116,11 +125,47 @@ class Recorder:
 
     def failure(self, error: BaseException) -> Failure:
         probes = self.tracer.probes
-        node = probes.running[-1] if probes and probes.running else None
+        node = (
+            next((each[-1] for each in probes.running.values() if each), None) if probes else None
+        )
         message = (
             str(error) if isinstance(error, RuntimeError) else f"{type(error).__name__}: {error}"
         )
         return Failure(message, sites.loop_call(), node)
+
+    def read(
+        self,
+        roots: Sequence[Tensor],
+        grads: Mapping[int, Tensor],
+        scale: Tensor | float | None = None,
+    ) -> Figures:
+        """Once backward has run: all that waits on the device, in one read.
+
+        `scale` is the factor that a GradScaler has multiplied the loss by.
+        """
+        readings, losses, scales = self.tracer.readings, list[float](), list[float]()
+        with private.unobserved():
+            parts = [private.local_part(root).detach() for root in roots]
+            if all(
+                p.numel() == 1 and not (p.is_complex() or private.has_no_data(p)) for p in parts
+            ):
+                for part in parts:
+                    readings.add(part.view(()), losses.extend)
+            if isinstance(scale, Tensor):
+                readings.add(scale.view(()), scales.extend)
+            self.read_stats(grads)
+            self.watcher.finish()
+        readings.fetch()
+        factor = scales[0] if isinstance(scale, Tensor) else scale or 1.0
+        for row in self.watcher.rows:
+            row.grad = row.grad and unscaled(row.grad, factor if row in self.watcher.scaled else 1)
+        self.watcher.scaled.clear()
+        stats, self._stats = {key: unscaled(each, factor) for key, each in self._stats.items()}, {}
+        return Figures(sum(losses) if losses else None, factor, stats)
+
+    def read_stats(self, grads: Mapping[int, Tensor]) -> None:
+        """By the `id` of their tensors. Those that will be gone by `read` can be given early."""
+        read_stats(self.tracer.readings, grads, self._stats.__setitem__, self.watcher.values)
 
     def trace(
         self, roots: Sequence[Tensor], loss: float | None, parameters: list[Parameter]
@@ -128,6 +173,7 @@ class Recorder:
         tracer = self.tracer
         with private.unobserved():
             values = [tracer.value_of(root) for root in roots]
+        tracer.readings.fetch()  # only if a root was made out of sight
         return Trace(
             tracer.values,
             tracer.start,
@@ -137,5 +183,5 @@ class Recorder:
             since=tracer.start,
             escapes=tracer.escapes.values,
             nodes=list(tracer.probes.fired) if tracer.probes else [],
-            watched=self.watcher.finish(),
+            watched=self.watcher.rows,
         )

@@ -17,11 +17,12 @@ from torch.overrides import TorchFunctionMode
 from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Cut, Memory, Overwrite, Value
-from gradcli.runtime import private, sites
+from gradcli.runtime import private, randomness, sites
 from gradcli.runtime.guard import Guard
 from gradcli.runtime.identity import IdentityMap
+from gradcli.runtime.readings import Readings
 from gradcli.trace.escapes import Escapes
-from gradcli.trace.probes import Probes
+from gradcli.trace.probes import Before, Probes
 
 Kwargs = dict[str, Any]
 
@@ -35,6 +36,8 @@ class Tracer(TorchFunctionMode):
         self.in_function = False  # the forward of an `autograd.Function` is running
         self.on_backward: Callable[[list[Value]], None] | None = None  # set while its backward is
         self.guard = Guard()
+        self.readings = Readings()
+        self.raised_on: list[Value] = []  # the operands of the last op that raised
         self.muted = False
         self.limit = sys.maxsize  # values in one pass
         self.on_value: list[Callable[[Value, Tensor], None]] = []
@@ -49,7 +52,7 @@ class Tracer(TorchFunctionMode):
         self.values: list[Value] = []
         self.reads_older_graph = False
         self.escapes = Escapes()
-        self.probes = Probes(self.value_of, self.guard) if probed else None
+        self.probes = Probes(self.value_of, self.guard, self.readings) if probed else None
 
     @property
     def exhausted(self) -> bool:
@@ -76,6 +79,8 @@ class Tracer(TorchFunctionMode):
         try:
             if name == private.SWITCHES_GRADIENTS and torch.is_grad_enabled():
                 self.switched_off = sites.here()
+            if kwargs and (generator := kwargs.get("generator")):
+                randomness.meet(generator)
             with private.unobserved():
                 operands = _tensors_in([*args, *kwargs.values()] if kwargs else args)
                 sources = [] if name in ops.GRAD_USES else [self.value_of(t) for t in operands]
@@ -83,7 +88,11 @@ class Tracer(TorchFunctionMode):
         except Exception as error:
             self.guard.note(error)
             return func(*args, **kwargs)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.raised_on = sources
+            raise
         try:
             with private.unobserved():
                 self._record(name, args, kwargs, operands, sources, result, before)
@@ -99,7 +108,7 @@ class Tracer(TorchFunctionMode):
         operands: list[Tensor],
         sources: list[Value],
         result: Any,
-        before: tuple[str, list[int]] | None,
+        before: Before | None,
     ) -> None:
         if name in ops.ESCAPES or name in ops.PRINTS:
             return self._escape(name, sources, result)
@@ -138,8 +147,8 @@ class Tracer(TorchFunctionMode):
             self.escapes.note_entries([*args, *kwargs.values()], self.values[first:])
         if before and self.probes:
             hazard, versions = before
-            for value in self.values[first:]:
-                value.hazard = hazard
+            if hazard:
+                hazard.mark(self.values[first:])
             for tensor, old in zip(operands, versions):  # as BatchNorm updates its statistics
                 if private.version(tensor) != old and not any(tensor is t for t in written):
                     self.note_write(tensor, name, stack)
@@ -278,6 +287,8 @@ class Tracer(TorchFunctionMode):
         if old.leaf and _is_leaf(tensor):  # stays one value, so that a parameter has one identity
             self._add_sources(old, others)
             old.shape, old.health = _shape(tensor), None
+            if self.probes:
+                self.probes.fresh.discard(old)
             if op == "detach_":
                 self._toggle(tensor, old)
             return

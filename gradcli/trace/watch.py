@@ -19,7 +19,7 @@ from gradcli.errors import GradcliError, suggest
 from gradcli.facts.stacks import Frame, Stack
 from gradcli.facts.trace import Value, Watched
 from gradcli.runtime import nest, private, sites
-from gradcli.runtime.stats import measure
+from gradcli.runtime.stats import read_stats
 from gradcli.trace.lines import following_lines
 from gradcli.trace.tracer import Tracer
 
@@ -33,7 +33,8 @@ class Watcher:
         self.activations = activations
         self.values = values
         self.module_names: Callable[[nn.Module], list[str]] = lambda module: []
-        self.scale = 1.0  # a GradScaler's
+        self.scaled: set[Watched] = set()  # rows whose figures still hold a GradScaler's factor
+        self.enter_frame: Callable[..., Any] | None = None  # the trace function that sees variables
         self.listening = False  # the backward that counts is running
         self.edges: dict[Watched, GradientEdge] | None = None  # kept only for a Jacobian
         self.matched: set[str] = set()
@@ -69,7 +70,7 @@ class Watcher:
         self.tracer.on_value.append(self._op_ran)
         try:
             if self.names:
-                with following_lines(self, self.tracer.guard):
+                with following_lines(self, self.tracer.guard) as self.enter_frame:
                     yield
             else:
                 yield
@@ -86,11 +87,10 @@ class Watcher:
             stack = self.tracer.value_of(tensor).stack if kind == "output" else ()
             self._watch(path, kind, tensor, stack)
 
-    def finish(self) -> list[Watched]:
-        """The rows, once backward has run."""
+    def finish(self) -> None:
+        """Backward has run."""
         for row, tensor in self._leaves.items():
             self._store(row, tensor.grad)
-        return self.rows
 
     def require_matches(self) -> None:
         for name in self.names:
@@ -224,7 +224,10 @@ class Watcher:
             self._store(row, grad)
 
     def _store(self, row: Watched, grad: Tensor | None) -> None:
-        row.grad = None if grad is None else measure([grad], self.values, self.scale)[0]
+        row.grad = None
+        if grad is not None:
+            self.scaled.add(row)
+            read_stats(self.tracer.readings, {"grad": grad}, partial(setattr, row), self.values)
 
 
 def _leads_to(name: str, path: str) -> bool:

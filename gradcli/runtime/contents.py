@@ -1,0 +1,108 @@
+"""Cheap questions about what a tensor holds, each answered through `Readings`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcli.facts.trace import Health
+from gradcli.runtime import private
+from gradcli.runtime.readings import Readings
+from gradcli.runtime.stats import CPU_CHUNK, PIECE, flattened, stored
+
+
+def readable(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter)  # ops on a DTensor would communicate
+    if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    has_data = (
+        tensor.layout is not torch.strided or not tensor.numel() or private.has_memory(tensor)
+    )
+    return has_data and not private.ops_are_recorded()
+
+
+def read_health(
+    readings: Readings, tensor: Tensor | None, then: Callable[[Health], object]
+) -> None:
+    """`then` is not called for a tensor that cannot be read."""
+    if tensor is None or not readable(tensor):
+        return
+    size = tensor.numel()
+
+    def pool(figures: list[float]) -> None:
+        nonzero, nans, infs, lows, highs = (figures[start::5] for start in range(5))
+        ends = (math.nan, math.nan) if any(nans) else (min(lows), max(highs))
+        then(Health(size, size - int(sum(nonzero)), int(sum(nans)), int(sum(infs)), *ends))
+
+    try:
+        data = stored(tensor.detach())
+        if data.is_cpu or not data.numel():
+            then(_health(data, size))
+        else:
+            readings.add(torch.cat([_counts(part) for part in flattened(data).split(PIECE)]), pool)
+    except RuntimeError:  # a dtype without these ops
+        pass
+
+
+def _health(data: Tensor, size: int) -> Health:
+    """On the CPU a read costs nothing, so most tensors need only two ops."""
+    zeros = size - int(torch.count_nonzero(data)) if data.numel() else size
+    data = data.abs() if data.is_complex() else data
+    if zeros == size or not data.is_floating_point():
+        return Health(size, zeros)
+    low, high = (end.item() for end in torch.aminmax(data))
+    if math.isfinite(low) and math.isfinite(high):
+        return Health(size, zeros, 0, 0, low, high)
+    return Health(size, zeros, int(data.isnan().sum()), int(data.isinf().sum()), low, high)
+
+
+def _counts(part: Tensor) -> Tensor:
+    counts = torch.stack([part != 0, part.isnan(), part.isinf()]).sum(1, dtype=torch.float32)
+    if not part.is_floating_point():
+        return torch.cat([counts, counts.new_full((2,), math.nan)])
+    return torch.cat([counts, torch.stack(torch.aminmax(part))])
+
+
+def read_total(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
+    """The sum: the cheapest figure that no NaN or Inf escapes."""
+    total = tensor if type(tensor) is Tensor else private.local_part(tensor)
+    if total.ndim:
+        total = total.sum() if total.itemsize > 2 else total.sum(dtype=torch.float32)
+    readings.add(total.abs() if total.is_complex() else total, then)
+
+
+def read_has_nan(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
+    data = stored(private.local_part(tensor).detach())
+    if private.has_memory(data) and not private.has_no_data(data):
+        readings.add(data.isnan().any(), then)
+
+
+def read_fingerprint(
+    readings: Readings, tensor: Tensor | None, then: Callable[[int | None], object]
+) -> None:
+    """A number that changes when any bit does. None for no tensor, and for one of zeros."""
+    data = None if tensor is None else stored(private.local_part(tensor).detach())
+    if data is None or private.has_no_data(data) or (data.is_cpu and not data.any()):
+        then(None)
+        return
+    flat = data.resolve_conj().contiguous().view(-1)
+    if not flat.is_cpu:
+        sums = torch.stack(list(map(_weighted_sum, flat.split(PIECE)))).sum(dtype=torch.int32)
+        figures = torch.cat([flat.any()[None], sums[None].view(torch.int16)])  # halves fit float32
+        readings.add(figures, lambda found: then(hash(tuple(found)) if found[0] else None))
+    elif flat.numel() <= CPU_CHUNK:  # in so few, opposite changes could cancel in a sum
+        then(hash(flat.view(torch.uint8).numpy().tobytes()))
+    else:
+        then(
+            int(flat.view(torch.int32 if flat.itemsize > 2 else torch.int16).sum(dtype=torch.int32))
+        )
+
+
+def _weighted_sum(part: Tensor) -> Tensor:
+    halves = part.view(torch.int16 if part.itemsize > 1 else torch.int8)
+    ramp = torch.arange(len(halves), dtype=torch.int32, device=part.device)
+    return ramp.mul_(ramp * 81006).add_(1).mul_(halves).sum(dtype=torch.int32)

@@ -1,0 +1,50 @@
+"""Figures that are computed on a device, and fetched together.
+
+Each read by the host waits for the device's whole queue, so gradcli makes as few as it can.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcli.runtime import private
+
+MOST_LOOSE = 1024  # an allocator rounds each small tensor up, so they are joined as they come
+
+Then = Callable[[list[Any]], object]
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._figures: dict[torch.device, list[Tensor]] = defaultdict(list)
+        self._waiting: list[tuple[torch.device, int, Then]] = []  # each device keeps its order
+
+    def add(self, figures: Tensor, then: Then) -> None:
+        """Call `then` with the numbers: at once on the CPU, and otherwise at the next fetch."""
+        if figures.is_cpu:
+            then(figures.tolist() if figures.dim() else [figures.item()])
+            return
+        loose = self._figures[figures.device]
+        # A copy, since the tensor may change before it is fetched.
+        loose.append(
+            figures.to(torch.promote_types(figures.dtype, torch.float32), copy=True).view(-1)
+        )
+        self._waiting.append((figures.device, figures.numel(), then))
+        if len(loose) > MOST_LOOSE:
+            loose[:] = [torch.cat(loose)]
+
+    def fetch(self) -> None:
+        """One read for each device."""
+        if self._waiting:
+            figures, waiting = self._figures, self._waiting
+            self._figures, self._waiting = defaultdict(list), []
+            with private.unobserved(), private.autocast_off():
+                numbers = {key: iter(torch.cat(each).tolist()) for key, each in figures.items()}
+            for device, size, then in waiting:
+                then(list(islice(numbers[device], size)))

@@ -1,0 +1,95 @@
+"""How often gradcli waits for the device, and what it does when it must not."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models import resnet18
+
+import gradcli as api
+
+
+def reads_per_step(sim, model, x, steps, passes=1, on_cpu=False, scaled=False, **options):
+    model, x = model.to("sim"), x.to("sim")
+    extra = [torch.zeros((), requires_grad=True)] * on_cpu
+    optimizer = torch.optim.SGD([*model.parameters(), *extra], lr=1e-4)
+    scaler, counts = torch.amp.GradScaler("sim", enabled=scaled), []
+    with api.record(model, **options) as recording:
+        for _ in range(steps):
+            sim.reads.clear()
+            optimizer.zero_grad()
+            for _ in range(passes):
+                loss = model(x).square().add(1).sqrt().mean()
+                scaler.scale(loss * extra[0].exp() if extra else loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            counts.append(sum("/gradcli/" in read and "tests/" not in read for read in sim.reads))
+    assert recording.report.complete and not recording.report.failures("warning")
+    return counts
+
+
+def test_a_traced_step_of_resnet18(sim):
+    counts = reads_per_step(sim, resnet18(num_classes=2), torch.randn(4, 3, 32, 32), 2, watch=["*"])
+    assert 0 < max(counts) <= 6
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"on_cpu": True}, {"passes": 4}, {"scaled": True}], ids=str
+)
+def test_traced_measured_and_other_steps(sim, monkeypatch, options):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
+    monkeypatch.setattr("gradcli.drive.schedule.MEASURE_EVERY", 20)
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    counts = reads_per_step(sim, model, torch.randn(2, 4), 26, **options)
+    assert max(counts) <= 20 and min(counts[20:23]) > 2
+    assert 0 < max(counts[12:20] + counts[24:]) <= 2
+
+
+def test_a_pass_of_inspect(sim, gradcli):
+    sim.reads.clear()
+    assert (
+        gradcli("inspect resnet18 --input 2x3x32x32 --activations --values --device sim:0").status
+        == 0
+    )
+    assert 0 < len(sim.reads) <= 2
+
+
+@pytest.mark.parametrize("rate", [0.01, torch.tensor(0.01)])
+@pytest.mark.parametrize("keep", [False, True])
+def test_nothing_is_read_while_a_graph_is_captured(sim, monkeypatch, rate, keep):
+    model, x = nn.Linear(8, 1).to("sim"), torch.randn(4, 8, device="sim")
+    rate = rate.to("sim") if isinstance(rate, torch.Tensor) else rate
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate, capturable=True, foreach=False)
+    with api.record(model, watch=["output"]) as recording:
+        for step in range(4):
+            sim.reads.clear()
+            monkeypatch.setattr(sim, "capturing", step == 3)
+            optimizer.zero_grad(set_to_none=not keep)
+            model(x).square().mean().sqrt().backward()
+            optimizer.step()
+        assert sim.reads == []
+        sim.capturing = False
+    report = recording.report
+    assert report.findings == [] and any("replays were not checked" in s for s in report.skipped)
+
+
+@pytest.mark.parametrize("command", ["check m.py --input 4x8 --device sim:0", "run m.py"])
+def test_a_failed_kernel_is_named_and_not_blamed_on_a_line(
+    sim, gradcli, write, monkeypatch, command
+):
+    monkeypatch.setattr(sim, "broken", False)
+    write(
+        "m.py",
+        """
+        import simulated
+        class Net(nn.Linear):
+            def forward(self, x):
+                simulated.broken = True
+                return super().forward(x)
+        model = Net(8, 2)
+        if __name__ == "__main__":
+            model.to("sim")(torch.ones(8, device="sim")).sum().backward()
+        """,
+    )
+    result = gradcli(command)
+    assert result.status == 2 and "a kernel failed on the device" in result.err
+    assert "out of range" in result.err and "Traceback" not in result.err
