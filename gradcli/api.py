@@ -32,7 +32,6 @@ from gradcli.runtime import accelerator, nest
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.parse import parse_keywords
-from gradcli.trace.recorder import Recorder
 
 Allow = Sequence[str | Mapping[str, Any]]
 
@@ -76,6 +75,7 @@ def inspect(
     allow: Allow = (),
     values: bool = False,
     verify: bool = False,
+    terms: bool = False,
     seed: int | None = None,
 ) -> Report:
     """Run `model(*inputs, **kwargs)` forward and backward, in the mode that it is in, and report.
@@ -93,6 +93,7 @@ def inspect(
         allow=allow,
         values=values,
         verify=verify,
+        terms=terms,
         seed=seed,
         mode="train" if module.training else "eval",
     )
@@ -171,10 +172,12 @@ def record(
     watch: Sequence[str] = (),
     allow: Allow = (),
     values: bool = False,
+    verify: bool = False,
+    terms: bool = False,
     trace_step: int | None = None,
 ) -> Iterator[Recording]:
     """Observe the training loop inside the `with` block, as `gradcli run` observes a script."""
-    recorder = Recorder(parse_keywords(watch=watch).watch, values=values)
+    recorder = recorder_for(parse_keywords(watch=watch, values=values, verify=verify, terms=terms))
     training = Training(recorder, Schedule(trace_step, None), model)
     recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)
     finished = False

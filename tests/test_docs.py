@@ -26,6 +26,7 @@ PRINTS = {
     "inspect timm:resnet18": "starts? at zero",
     "check configs/classifier.yaml configs": "passed  configs/sequence.yaml",
     "check configs/classifier.yaml": "passed: no findings; 62 parameters",
+    "check configs/models/vae.py": r"warning\[dead-term\]",
     "check net.yaml": r"error\[detached\]",
     "check hf:distilbert": "passed: no findings; 16 parameters",
     "check hf:configs/llama-7b": "291 parameters, all ok",

@@ -142,9 +142,12 @@ class WatchOptions:
     values: Annotated[
         bool, switch("--values", "Show the numbers of gradients of up to 1,000 elements.")
     ] = False
-    verify: Annotated[bool, switch("--verify", "Check custom backward functions numerically.")] = (
+    terms: Annotated[bool, switch("--terms", "Show each term of the loss, and its formula.")] = (
         False
     )
+    verify: Annotated[
+        bool, switch("--verify", "Check that the gradient is the loss's derivative.")
+    ] = False
     allow: Annotated[
         list[str] | None, option("GLOB", "Make findings on these parameters info. Repeatable.")
     ] = None

@@ -55,6 +55,7 @@ def run(
         activations=looking.activations,
         values=looking.values,
         verify=looking.verify,
+        terms=looking.terms,
         allow=[Allowance(parameters=(glob,)) for glob in looking.allow or ()],
     )
     script, schedule = Script(words, module), Schedule(trace_step, max_steps)

@@ -22,6 +22,7 @@ class Overflow:
 class Faults:
     def __init__(self) -> None:
         self.settled: dict[Hashable, Cause] = {}
+        self.live_terms: set[object] = set()  # the lines of terms that gave a gradient in some pass
         self.last_traced = 0
         self.spoilt = False  # the last pass was not finite, and NaN weights spoil every later one
         self.raised = False  # the last backward pass did

@@ -20,8 +20,10 @@ from gradcli.diagnose.loop import (
     unmoved,
     zero,
 )
+from gradcli.diagnose.passes.missing import CUTS
 from gradcli.diagnose.timeline import Timeline
 from gradcli.diagnose.wording import word
+from gradcli.facts.stacks import site
 from gradcli.report.allow import Allowance
 from gradcli.report.findings import by_severity
 from gradcli.report.model import Finding
@@ -33,10 +35,16 @@ THEN = (omitted, stale, cleared, unmoved, reads, hooks, frozen, starved, zero, s
 CAUSED_BY = {"exploding": "non-finite", "graph-reused": "non-leaf", "no-update": "non-leaf"}
 """The first is left out where the second is reported."""
 
+PARTIAL = ("cut-path", "dead-term")
+"""These give way to a finding that says more of the same line."""
+
+OF_A_CUT = (*PARTIAL, *CUTS, "zero-gradient")
+
 
 def judge(timeline: Timeline) -> list[Cause]:
     found = [each for rule in FIRST for each in rule.check(timeline)]
-    explained = {name for each in found if each.severity != "info" for name in each.subjects}
+    alarms = (each for each in found if each.severity != "info" and each.code not in PARTIAL)
+    explained = {name for each in alarms for name in each.subjects}
     for rule in THEN:
         independent = rule in (stale, cleared)
         found += [
@@ -45,7 +53,15 @@ def judge(timeline: Timeline) -> list[Cause]:
             if independent or not (each.subjects and explained.issuperset(each.subjects))
         ]
     codes = {each.code for each in found}
-    return [each for each in found if CAUSED_BY.get(each.code) not in codes]
+    found = [each for each in found if CAUSED_BY.get(each.code) not in codes]
+    for code in PARTIAL:
+        lines = {
+            site(each.stack)
+            for each in found
+            if each.code != code and each.severity != "info" and each.code in OF_A_CUT
+        }
+        found = [each for each in found if each.code != code or site(each.stack) not in lines]
+    return found
 
 
 def findings(timeline: Timeline, allow: Sequence[Allowance], rerun: str = "") -> list[Finding]:

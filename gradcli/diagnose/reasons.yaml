@@ -10,6 +10,7 @@ ops:
   as_tensor: "`torch.as_tensor()`"
   autograd.grad: "`torch.autograd.grad()`"
   checkpoint: a reentrant checkpoint
+  no_grad: "`no_grad`"
   TorchScript: TorchScript
   torch.compile: compiled code
   __getitem__: indexing
@@ -44,6 +45,8 @@ headlines:
   zero-gradient: "{subjects:parameters} [gets a gradient|get gradients] of exactly zero"
   non-finite: "{subjects:parameters} [gets a non-finite gradient|get non-finite gradients]"
   unregistered: "{subjects:parameters} [is|are] missing from `model.parameters()`"
+  dead-term: a term of the loss gives no parameter a gradient
+  cut-path: "{subjects:parameters} [loses a part of its|lose a part of their] gradient"
   in-place: a tensor that backward needs was overwritten
   graph-reused: backward reaches a graph that an earlier backward has freed
   wrong-backward: the backward of `{function}` is not the derivative of its forward
@@ -379,6 +382,62 @@ custom:
   meant:
     note: it looks like a {intent} backward, which differs on purpose
     help: ""
+
+tampered:
+  hook:
+    says: a hook changes the gradient of {subjects:parameters}
+    note: what it returns, or writes in place, is neither the gradient nor a scaled or clipped one
+    help: a hook that only looks must return None, and leave its argument as it is
+  write:
+    says: a tensor that backward needs was overwritten, unnoticed by autograd
+    note: a write through `.data` or `.detach()` escapes torch's check, so backward read new numbers
+    help: let the op read a `.clone()`, or write after `backward()`
+    also: {saver: saved here}
+  recomputation:
+    says: this checkpoint computes something else when backward runs it again
+    note: the gradient belongs to the second result, and the loss to the first
+    help: >-
+      keep `preserve_rng_state=True`, and pass in whatever changes before backward, such as a loop's
+      variable
+  unplaced:
+    says: the gradient is not the derivative of the loss
+    note:
+      - along a random direction, autograd gives {analytic:.6g} and finite differences {numeric:.6g}
+      - the code that makes them differ was not seen
+    help: look at custom ops, at hooks from before the pass, and at writes through NumPy
+
+term:
+  dead:
+    note: it shows in the loss's value, and trains nothing
+  itself:
+    says: a term of the loss compares a value with itself
+    note: both operands of {op:bare} are computed alike, so it is the same for any weights
+    help: check which two values it should compare
+  constant:
+    says: a term of the loss is the same for any weights
+    note: a softmax adds up to 1, so {op:bare} over all of it is a constant
+    help: reduce over the batch alone, and apply what is not linear before the last sum
+
+path:
+  partial:
+    note: other paths still give a gradient, so it looks plausible and is not the loss's derivative
+  sample:
+    note: "{op:bare} passes no gradient to its distribution, whose density the loss never uses"
+    help: use `.rsample()` or `mean + std * torch.randn_like(mean)`, or put `log_prob()` in the loss
+  meant:
+    says: "{op:bare} stops a part of the gradient of {subjects:parameters}"
+    help: ""
+  hook:
+    says: a hook scales, clips or masks the gradient of {subjects:parameters}
+    help: ""
+
+activation:
+  twice:
+    says: "{op} goes into a loss that applies its own"
+    note: >-
+      {second} takes logits, and gets numbers between 0 and 1, so the model can never be
+      confident and its gradients stay small
+    also: {loss: applied again here}
 
 scale:
   exploding:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradcli.diagnose.cause import Cause
 from gradcli.diagnose.history import History
 from gradcli.facts.events import OptimizerInfo
-from gradcli.report.model import ParameterRow, Step, TensorRow, total_norm
+from gradcli.report.model import ParameterRow, Step, TensorRow, TermRow, total_norm
 
 FEWEST_KEPT, MOST_KEPT, MOST_PINNED, MOST_ROWS = 30, 200, 20, 20_000
 VAGUE = ("no-gradient", "unused", "dead-end")
@@ -51,6 +51,7 @@ class OpenStep:
     latest: dict[History, Outcome] = field(default_factory=dict)  # after the last backward
     applied: dict[History, Outcome] = field(default_factory=dict)  # as each update found them
     scale: dict[int, Cause | None] = field(default_factory=dict)  # by phase
+    terms: dict[int, list[TermRow]] = field(default_factory=dict)  # by phase
     tensors: list[TensorRow] = field(default_factory=list)
 
     def add(
@@ -73,7 +74,10 @@ class OpenStep:
         if not (self.latest or self.tensors):
             return None
         rows = list({h.name: each.row for h, each in (self.latest | self.applied).items()}.values())
-        return Step(self.number, self.loss, total_norm(rows), rows, self.tensors, self.overflowed)
+        terms = [row for phase in self.terms.values() for row in phase]
+        return Step(
+            self.number, self.loss, total_norm(rows), rows, self.tensors, self.overflowed, terms
+        )
 
 
 class Record:

@@ -212,8 +212,10 @@ class Timeline:
     def _update_starts(self, optimizer: OptimizerInfo) -> None:
         step = self.step
         if optimizer in step.stepped and step.unapplied:  # those passes belong to a new step
+            terms = step.terms.pop(len(step.stepped), [])
             self._next_step()
             self.step.latest, self.step.passes = step.latest, step.unapplied
+            self.step.terms = {0: terms}
             self.step.overflowed, self.step.traced = step.overflowed, step.traced
         if not self._training and self.passes:
             self._begin_training()

@@ -50,6 +50,7 @@ def weigh(
             c.plus("run.untraced") if not c.stack or c.code in FROM_TORCH else c for c in blamed
         ]
 
+    faults.live_terms |= flow.live_terms
     if not spoilt:
         faults.stayed_finite(step.number)
     for fault in blamed:
@@ -78,6 +79,7 @@ def weigh(
             cause = None
         outcomes[history] = Outcome(row, cause, len(step.stepped))
     step.add(trace.loss, outcomes, tensor_rows(trace))
+    step.terms[len(step.stepped)] = trace.terms
     step.traced |= bool(trace.values)
 
 

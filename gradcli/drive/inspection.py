@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradcli.diagnose.judge import findings
-from gradcli.diagnose.passes import needs_probes
+from gradcli.diagnose.passes import needs_probes, nonfinite
 from gradcli.diagnose.passes.watched import tensor_rows
 from gradcli.diagnose.timeline import Timeline
 from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
 from gradcli.errors import GradcliError
-from gradcli.facts import events
+from gradcli.facts import events, ops
 from gradcli.facts.trace import Trace
 from gradcli.load import devices
 from gradcli.load.batches import Batch
@@ -29,6 +29,7 @@ from gradcli.load.optimizers import load_optimizer
 from gradcli.load.usercode import forgetting_imports, users_errors
 from gradcli.loop.changes import Changes
 from gradcli.replay.chance import chance_steers, retry
+from gradcli.replay.derivative import disagreeing_slopes
 from gradcli.replay.eager import eagerly
 from gradcli.replay.snapshot import Snapshot, rerun
 from gradcli.replay.verify import verify
@@ -50,8 +51,9 @@ NOT_ON_META = (
 
 
 def recorder_for(spec: Spec) -> Recorder:
+    numbers = spec.device != "meta"
     return Recorder(
-        spec.watch, spec.activations, spec.values, spec.verify and spec.device != "meta"
+        spec.watch, spec.activations, spec.values, spec.verify and numbers, spec.terms and numbers
     )
 
 
@@ -176,6 +178,8 @@ class Inspection:
         trace.chance = bool(trace.with_status("none")) and chance_steers(trace, before)
         trace.disagreements, skipped = verify(self.recorder.functions.take_calls())
         self._unverified += skipped
+        if self.recorder.tampering and number == 0 and not nonfinite.present(trace):
+            self._verify_whole(trace, batch, before)
         for parameter in trace.parameters[len(self.passes.entries) :]:  # inputs
             self._learnables.setdefault(
                 parameter.name, events.Learnable(parameter.name, given=True)
@@ -195,12 +199,15 @@ class Inspection:
                     self.dump.add(entry.name, number, as_array(entry.tensor.grad))
         if not trace.failure and not self.on_meta:
             self._differentiate_inputs(step, batch, before)
+        if self.recorder.annotator:
+            step.terms = rerun(before, lambda: self.passes.terms(batch)) or []
         return step, trace
 
     def _observe(self, batch: Batch, before: Snapshot) -> Trace:
         """Trace lightly, and look closer only if there is something to explain."""
         lazy = any(nn.parameter.is_lazy(entry.tensor) for entry in self.passes.entries)
-        probed = lazy or self.spec.steps > 0  # a replay would differ, or cost each step twice
+        # A replay would differ for a lazy model, and cost each of many steps twice.
+        probed = lazy or self.spec.steps > 0 or self.recorder.tampering is not None
         trace = self._first_pass(batch, before, probed)
         if needs_probes(trace) and not probed:
             self.progress("running again to find the cause")
@@ -219,6 +226,26 @@ class Inspection:
                 if not self.passes.adapt_to(error):
                     raise
             before.restore()
+
+    def _verify_whole(self, trace: Trace, batch: Batch, before: Snapshot) -> None:
+        if trace.failure or not trace.has_graph or not self.passes.entries:
+            return
+        self.progress("comparing the gradient with finite differences")
+        try:
+            if trace.tamperings or trace.disagreements:
+                return  # each has its own finding
+            trace.slopes = disagreeing_slopes(before, lambda: self.passes.scalar(batch))
+            rewraps = (v.op == "data=" or (v.cut and v.op in ops.REBUILDS) for v in trace.values)
+            if trace.slopes and (self.recorder.functions.used or any(rewraps)):
+                trace.slopes = None
+                raise ValueError("a custom function, a checkpoint or a rebuilt tensor hides a part")
+        except Exception as error:
+            why = (
+                str(error).strip().partition("\n")[0][:200] or "its forward pass differs each time"
+            )
+            self._unverified.append(
+                f"the whole gradient was not compared with the loss's slope: {why}"
+            )
 
     def _retry(self, batch: Batch) -> None:
         starved = (e for e in self.passes.entries if self.timeline.named[e.name].ends("none"))
@@ -296,6 +323,10 @@ class Inspection:
         if not self.spec.verify and any(v.opaque and v.op.endswith(".apply") for v in trace.values):
             notes.append("custom backward functions were not checked; --verify does that")
         objective = self.passes.objective
+        if self.spec.terms and (objective.projected or self.on_meta):
+            notes.append(
+                "--terms needs a real loss with numbers: the model's own, or one from --loss"
+            )
         ignored = self.spec.target is not None or (batch.target is not None and objective.projected)
         if ignored and not objective.reads_target:
             notes.append("the loss does not read the target; choose one that does with --loss")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradcli.drive.terms import TermMeter
 from gradcli.errors import GradcliError
 from gradcli.facts.trace import Failure, Parameter, Trace, Value, reach
 from gradcli.load.batches import Batch
@@ -18,7 +19,7 @@ from gradcli.load.hints import forward_error
 from gradcli.load.job import Job
 from gradcli.load.losses import Objective
 from gradcli.load.python import Function
-from gradcli.report.model import ParameterRow
+from gradcli.report.model import ParameterRow, TermRow
 from gradcli.runtime import accelerator, inventory, nest, private
 from gradcli.runtime.inventory import Entry
 from gradcli.trace.recorder import Recorder
@@ -128,6 +129,32 @@ class Passes:
                 break
         self._unscale()
         return trace
+
+    def terms(self, batch: Batch) -> list[TermRow]:
+        """A pass of its own, in which each term is differentiated apart."""
+        recorder, batch = self.recorder, self._fresh(batch)
+        recorder.begin(probed=False)
+        with recorder.tracing():
+            output, inputs, outputs = self.traced_forward(batch)
+            with private.unobserved():
+                inputs |= {
+                    recorder.tracer.value_of(t): n for n, t in nest.tensors(batch.target, "target")
+                }
+            objective = self.loss(output, batch)
+        trace = recorder.trace(objective.roots, None, [])
+        trace.inputs, trace.outputs = inputs, outputs
+        tensors = dict(self.job.model.named_buffers()) | {e.name: e.tensor for e in self.entries}
+        meter = TermMeter(recorder, in_replay=True)
+        return [] if objective.projected else meter.measure(trace, tensors, self.scale)
+
+    def scalar(self, batch: Batch) -> Tensor:
+        """The loss alone, with no autocast."""
+        batch = self._fresh(batch)
+        objective = self.job.loss(self.job.model(*batch.args, **batch.kwargs), batch.target)
+        vectors: list[Any] = objective.vectors or [1.0] * len(objective.roots)
+        return torch.stack(
+            [(root * v).real.sum() for root, v in zip(objective.roots, vectors)]
+        ).sum()
 
     def traced_forward(self, batch: Batch) -> tuple[Any, dict[Value, str], dict[Value, str]]:
         """The output, and the names of the input and output values. Tracing must be on."""

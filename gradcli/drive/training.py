@@ -14,17 +14,21 @@ from gradcli.diagnose.timeline import Timeline
 from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
 from gradcli.drive.schedule import MOST_OPS_IN_A_PASS, Schedule, StepLimit
+from gradcli.drive.terms import TermMeter
 from gradcli.errors import count
 from gradcli.facts import events
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job
 from gradcli.load.losses import Loss
+from gradcli.loop.intercept import BackwardCall
 from gradcli.loop.observer import Observer
+from gradcli.loop.registry import Member
 from gradcli.replay.eager import eagerly
 from gradcli.replay.snapshot import Snapshot, rerun
 from gradcli.replay.verify import verify
 from gradcli.report.allow import Allowance
-from gradcli.report.model import Report
+from gradcli.report.model import Report, TermRow
+from gradcli.runtime import private
 from gradcli.runtime.boundary import outermost
 from gradcli.spec.model import Spec
 from gradcli.trace.recorder import Recorder
@@ -41,6 +45,8 @@ class Training:
         self.observer = Observer(recorder, self, model)
         self.on_pass: Callable[[bool], None] = lambda measured: None
         self._unverified: list[str] = []
+        self._meter: tuple[object, TermMeter] | None = None  # with the phase that it belongs to
+        self._terms: list[TermRow] = []
         recorder.tracer.limit = MOST_OPS_IN_A_PASS
 
     def measures(self) -> bool:
@@ -48,6 +54,32 @@ class Training:
 
     def traces(self) -> bool:
         return self.schedule.traces(self.timeline.step.number)
+
+    def backward_comes(self, call: BackwardCall, members: list[Member]) -> None:
+        recorder, step = self.recorder, self.timeline.step
+        if not recorder.annotator or not all(root.numel() == 1 for root in call.roots):
+            return
+        phase = id(step), step.number, len(step.stepped)
+        if self._meter is None or self._meter[0] != phase or step.ended:
+            self._meter = phase, TermMeter(recorder, in_replay=False)
+        recorder.annotator.name(None, depth=8)
+        models = {id(m): m for member in members for _, m, _ in member.entry.lineage[:1]}.values()
+        tensors = {name: t for model in models for name, t in model.named_buffers()}
+        tensors |= {member.learnable.name: member.tensor for member in members}
+        scale = private.loss_scale(call.scaler) if call.scaler else None
+        obstacle = "a further backward would make collectives" * any(
+            map(private.communicates_in_backward, models)
+        )
+        before = Snapshot(nn.ModuleList(models))  # a checkpoint updates its statistics again
+        try:
+            with self.observer.interceptor.unseen_backward():
+                trace = recorder.trace(call.roots, None, [])
+                trace.start = 0
+                self._terms = self._meter[1].measure(
+                    trace, tensors, 1.0 if scale is None else float(scale), obstacle
+                )
+        finally:
+            before.restore()
 
     def hear(self, event: events.Event) -> None:
         timeline, kind = self.timeline, type(event)
@@ -65,6 +97,7 @@ class Training:
 
     def _before_weighing(self, event: events.Backward) -> None:
         step, tracer = self.timeline.step, self.recorder.tracer
+        event.trace.terms, self._terms = self._terms, []
         step.notable |= step.number == self.schedule.trace_step
         if self.recorder.on and tracer.probes:
             self.schedule.spend(step.number, len(tracer.values), tracer.probes.elements)
@@ -125,6 +158,11 @@ class Training:
         notes += self.observer.troubles
         if self.observer.interceptor.captured:
             notes.append("ops were captured in a device graph, whose replays were not checked")
+        if self.recorder.tampering:
+            notes.append(
+                "--verify watched hooks, writes and checkpoints; "
+                "finite differences of the whole loss need `check`"
+            )
         if not timeline.passes:
             notes.append("no backward pass was seen in this process, so nothing was checked")
         elif not any(history.reached for history in timeline.histories):

@@ -50,11 +50,12 @@ DROP_ARGUMENTS = _names("l1_loss chain_matmul dim_order")
 """Under any mode, torch calls these without one of their arguments, such as `weight`."""
 
 GRAD_USES = _names("grad grad=")
+HOOKS = _names("register_hook retain_grad")
 TOGGLES = _names("requires_grad_ requires_grad=")
 
 METADATA = _names(
     "size dim ndimension numel nelement stride storage_offset element_size data_ptr is_contiguous "
-    "is_floating_point is_complex untyped_storage register_hook retain_grad get_device __len__ "
+    "is_floating_point is_complex untyped_storage get_device __len__ "
     "__hash__ __reduce_ex__ __setstate__ __array_wrap__ backward shape dtype "
     "device ndim layout grad_fn is_leaf is_cuda is_cpu is_sparse is_nested is_meta requires_grad "
     "_base _version _has_compatible_shallow_copy_type _parse_to"
@@ -68,6 +69,18 @@ BROADCASTS = ARITHMETIC | _names("pow maximum minimum expand expand_as broadcast
 BROADCAST_LOSSES = _names(
     "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss kl_div margin_ranking_loss"
 )
+LOSSES = BROADCAST_LOSSES | _names(
+    "cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits ctc_loss "
+    "gaussian_nll_loss cosine_embedding_loss hinge_embedding_loss soft_margin_loss "
+    "multi_margin_loss multilabel_soft_margin_loss triplet_margin_loss"
+)
+COMPARES = _names(
+    "sub div mse_loss l1_loss smooth_l1_loss huber_loss kl_div dist cosine_similarity"
+)
+KEEPS_NUMBERS = _names(
+    "view view_as reshape reshape_as flatten squeeze unsqueeze contiguous clone to type type_as "
+    "float double half bfloat16 cpu cuda"
+)
 COMPARISONS = _names("gt lt ge le eq ne")
 CASTS = _names("to type type_as setitem")
 RESHAPES = _names("unsqueeze squeeze flatten getitem view reshape t T mT transpose permute")
@@ -79,6 +92,12 @@ SPREADS = _names("std var std_mean var_mean")
 NORMS = SPREADS | _names("norm linalg_norm linalg_vector_norm cdist hypot atan2 angle")
 SPECTRA = _names("linalg_eigh linalg_eig linalg_svd svd")
 SUMS = _names("sum mean nansum nanmean")
+
+REBUILDS = _names("tensor as_tensor asarray new_tensor Variable Parameter") | {""}
+"""Make a tensor of given numbers. `from_numpy` and `FloatTensor` do so out of sight."""
+
+MAY_DRAW = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu", "fractional")
+"""Parts of the names of ops that may draw random numbers inside."""
 
 SEPARABLE = SUMS | _names("add sub subtract rsub mul multiply div true_divide neg square pow")
 """Summed over all pairs, these need no pairs: the sum follows from each side's own sums."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gradcli.facts.stacks import Stack
-from gradcli.report.model import GradStats, ParameterRow
+from gradcli.report.model import GradStats, ParameterRow, TermRow
 
 Cut = Literal["detached", "non-differentiable", "no-grad"]
 
@@ -49,6 +49,28 @@ class Memory:
     contents: Value | None = None
 
 
+TENSOR = object()
+"""Stands for a tensor among an op's arguments."""
+
+
+class Unknown:
+    """Stands for an argument that is not kept, such as an array."""
+
+    def __str__(self) -> str:
+        return "..."
+
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+NO_ARGUMENTS: Arguments = ((), {})
+
+
+class ModuleCall(NamedTuple):
+    path: str
+    part: str  # of its output, as `[0]` or `.logits`
+    arguments: tuple[Value, ...]
+    gradients_off: bool
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Value:
     """A tensor at one moment, and the values that its numbers came from.
@@ -76,6 +98,10 @@ class Value:
     in_call: bool = False  # it was made while a module was being called
     opaque: bool = False  # made by code that cannot be traced
     inner: Value | None = None  # of a custom function's result: what its forward returned
+    arguments: Arguments = NO_ARGUMENTS  # of the op, unless all of them are tensors
+    floating: bool = True
+    inside_function: bool = False  # made by the forward of an `autograd.Function`
+    hooked: bool = False  # a hook or `retain_grad` waits for its gradient
     frozen_at: Stack | None = None
     variables: tuple[str, ...] = ()
     # Only in a probed pass:
@@ -84,6 +110,21 @@ class Value:
     hazard: str = ""  # "sqrt of 0 in 8 of 64 elements"
     module: str = ""  # the class of the torch module that ran the op
     argument: bool = False  # a model was called with it
+    # Only under `--terms`:
+    numbers: list[float] | None = None  # of a scalar, or a short vector
+    text: str = ""  # the expression that made a scalar
+    returned: ModuleCall | None = None
+    helper: str = ""  # the function of `torch.distributions` that ran the op
+    in_loss: bool = False  # it was made after some layer had run
+
+    @property
+    def number(self) -> float | None:
+        """The Python number that the op took as its other operand."""
+        given = [*self.arguments[0][:2], self.arguments[1].get("other")]
+        return next((each for each in given if type(each) in (int, float)), None)
+
+    def option(self, keyword: str, default: Any) -> Any:
+        return self.arguments[1].get(keyword, default)
 
     @property
     def size(self) -> int:
@@ -184,6 +225,16 @@ class Disagreement:
 
 
 @dataclass
+class Tampering:
+    """Code that was seen to change a gradient, or what one is computed from."""
+
+    kind: Literal["hook", "write", "recomputation"]
+    stack: Stack
+    values: list[Value]  # whose gradients it changes
+    meant: bool = False  # it only scales, clips or masks
+
+
+@dataclass
 class Trace:
     values: list[Value]  # in order of creation; empty if the forward pass was not traced
     start: int  # the time at which the earliest of its forward passes began
@@ -199,6 +250,10 @@ class Trace:
     nodes: list[Node] = field(default_factory=list)  # in the order that backward ran them
     watched: list[Watched] = field(default_factory=list)
     disagreements: list[Disagreement] = field(default_factory=list)
+    tamperings: list[Tampering] = field(default_factory=list)
+    slopes: tuple[float, float] | None = None  # autograd's and the loss's own, if they differ
+    shows_stops: bool = False  # stop-gradients that are meant are listed too
+    terms: list[TermRow] = field(default_factory=list)
     failure: Failure | None = None
     projected: bool = False  # the loss is a stand-in made from the outputs
     training: bool = True

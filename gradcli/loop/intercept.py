@@ -177,6 +177,15 @@ class Interceptor:
         plain = isinstance(inputs, Tensor | list | tuple)
         return self._pass(_listed(outputs), run, _listed(inputs)) if trains and plain else run()
 
+    @contextmanager
+    def unseen_backward(self) -> Iterator[None]:
+        """Around backward passes of gradcli's own."""
+        self.in_backward = True
+        try:
+            yield
+        finally:
+            self.in_backward = False
+
     def _nested(self) -> bool:
         """As in a reentrant checkpoint, or in `torch.func.grad`."""
         if torch.compiler.is_compiling() or private.ops_are_recorded():

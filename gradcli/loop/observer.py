@@ -23,7 +23,7 @@ from gradcli.loop.finite import FiniteCheck
 from gradcli.loop.intercept import BackwardCall, Interceptor
 from gradcli.loop.measure import Before, Measurer
 from gradcli.loop.misuse import Misuse
-from gradcli.loop.registry import Registry, held_by
+from gradcli.loop.registry import Member, Registry, held_by
 from gradcli.runtime import accelerator, nest, sites
 from gradcli.runtime.contents import read_has_nan, read_total
 from gradcli.runtime.stats import measure
@@ -32,6 +32,9 @@ from gradcli.trace.recorder import Recorder
 
 class Listener(Protocol):
     def hear(self, event: events.Event) -> None: ...
+
+    def backward_comes(self, call: BackwardCall, members: list[Member]) -> None:
+        """Before a traced backward pass, while its graph is whole."""
 
     def measures(self) -> bool:
         """Whether to measure gradients in the present step, and follow them to their update."""
@@ -143,7 +146,10 @@ class Observer:
             return None
         if not self.following:
             self._look()
-        return before or self._prepare(call)
+        before = before or self._prepare(call)
+        if before.traced:
+            self.listener.backward_comes(call, before.members)
+        return before
 
     def _prepare(self, call: BackwardCall) -> Before:
         self.in_thread = threading.get_ident() != self._thread

@@ -10,7 +10,7 @@ from typing import Any
 import plotly.graph_objects as go
 
 from gradcli.render.words import printable
-from gradcli.report.model import Status
+from gradcli.report.model import Status, TermRow
 
 MOST_LABELS = 70
 MARKS: dict[Status, tuple[str, str, str]] = {
@@ -92,12 +92,7 @@ def flow(series: dict[str, list[Point]]) -> Any:
         figure,
         height=480,
         xaxis=_names_axis(names, MOST_LABELS) | {"tickangle": -60},
-        yaxis={
-            "type": "log",
-            "title": {"text": "RMS gradient"},
-            "exponentformat": "power",
-            "automargin": True,
-        },
+        yaxis=_log_axis("RMS gradient"),
     )
 
 
@@ -140,3 +135,27 @@ def heat_map(steps: dict[int, list[Point]]) -> Any:
         xaxis={"type": "category", "title": {"text": "step"}, "nticks": 25, "automargin": True},
         yaxis=_names_axis(names, (height - 130) // 14) | {"autorange": "reversed"},
     )
+
+
+def _log_axis(title: str) -> dict[str, Any]:
+    return {"type": "log", "title": {"text": title}, "exponentformat": "power", "automargin": True}
+
+
+def shares(rows: list[TermRow]) -> Any:
+    """Which term drives which module."""
+    figure = go.Figure()
+    for row in rows:
+        figure.add_bar(
+            x=list(map(_label, row.modules)), y=list(row.modules.values()), name=_label(row.name)
+        )
+    axis = {"type": "category", "automargin": True}
+    return _finished(figure, height=340, xaxis=axis, yaxis=_log_axis("gradient norm"))
+
+
+def over_steps(terms: list[tuple[str, dict[int, TermRow]]]) -> Any:
+    figure = go.Figure()
+    for name, steps in terms:
+        norms = [row.grad_norm for row in steps.values()]
+        figure.add_scatter(x=list(steps), y=norms, name=_label(name), mode="lines+markers")
+    axis = {"title": {"text": "step"}, "automargin": True}
+    return _finished(figure, height=340, xaxis=axis, yaxis=_log_axis("gradient norm"))

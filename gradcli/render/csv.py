@@ -14,6 +14,8 @@ from gradcli.report.compare import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
 
 FIGURES = ("norm", "rms", "mean", "std", "min", "max", "zeros", "nans", "infs")
+COLUMNS = ("name", "shape", "status", *FIGURES, "step", "kind", "occurrence")
+TERM_COLUMNS = ("weight", "value", "cosine", "formula")
 CHANGES = (
     "name",
     "change",
@@ -28,16 +30,22 @@ CHANGES = (
 
 
 def report(result: Report, view: View) -> str:
-    def cells(step: int, row: ParameterRow | TensorRow) -> list[Any]:
+    def cells(step: int, row: ParameterRow | TensorRow) -> dict[str, Any]:
         figures = [getattr(row.grad, name, None) for name in FIGURES]
         kind, occurrence = getattr(row, "kind", "parameter"), getattr(row, "occurrence", None)
-        return [row.name, shape_text(row.shape), row.status, *figures, step, kind, occurrence]
+        values = row.name, shape_text(row.shape), row.status, *figures, step, kind, occurrence
+        return dict(zip(COLUMNS, values))
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for step in result.steps:
         rows += [cells(step.step, row) for row in view.rows(step.parameters)]
         rows += [cells(step.step, row) for row in step.tensors]
-    return _csv([("name", "shape", "status", *FIGURES, "step", "kind", "occurrence"), *rows])
+        rows += [
+            vars(term) | {"norm": term.grad_norm, "step": step.step, "kind": "term"}
+            for term in step.terms
+        ]
+    columns = COLUMNS + TERM_COLUMNS * any(step.terms for step in result.steps)
+    return _csv([columns, *([row.get(name) for name in columns] for row in rows)])
 
 
 def comparison(result: Comparison, view: View) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gradcli.render import words
+from gradcli.render import terms, words
 from gradcli.render.view import View, zero_share
 from gradcli.report.compare import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
@@ -40,6 +40,12 @@ def report(result: Report, view: View) -> str:
         )
         if len(steps) > 1:
             figures["By layer and step"] = charts.heat_map(steps)
+    if rows := terms.latest(result):
+        figures["Gradient of each term, by module"] = charts.shares(rows)
+        if len(terms.measured(result)) > 1:
+            figures["Gradient of each term, by step"] = charts.over_steps(
+                [(row.name, terms.history(result, row)) for row in rows]
+            )
     return _page(figures, **_report_parts(result, view))
 
 
@@ -121,6 +127,13 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
         "notes": [f"skipped: {note}" for note in result.skipped],
         "findings": {"Findings": result.findings},
         "tables": {
+            "Terms of the loss": _table(
+                terms.WIDE_COLUMNS,
+                [
+                    (cells, [None, r.weight, r.value, r.grad_norm, r.cosine, None, None, None])
+                    for cells, r in zip(terms.wide_cells(result), terms.latest(result))
+                ],
+            ),
             "Parameters": _table(
                 words.COLUMNS,
                 [parameter(row) for row in view.rows(step.parameters if step else [])],

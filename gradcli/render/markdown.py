@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradcli.render import words
+from gradcli.render import terms, words
 from gradcli.render.view import View
 from gradcli.report.compare import Comparison
 from gradcli.report.model import Finding, Report
@@ -20,6 +20,7 @@ def report(result: Report, view: View) -> str:
         blocks.append(_table(words.COLUMNS, map(words.cells, view.rows(step.parameters))))
         rows = ([*words.tensor_cells(row), row.reason or row.status] for row in step.tensors)
         blocks.append(_table(words.TENSOR_COLUMNS, rows))
+        blocks.append(_table(terms.WIDE_COLUMNS, terms.wide_cells(result)))
     blocks.append(_bullets(f"skipped: {note}" for note in result.skipped))
     return "\n\n".join(filter(None, blocks)) + "\n"
 

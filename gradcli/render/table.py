@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradcli.errors import shape_text
-from gradcli.render import words
+from gradcli.render import terms, words
 from gradcli.render.terminal import Cell, Page, level, log_span, sparkline
 from gradcli.render.view import View
 from gradcli.report.compare import Comparison
@@ -41,6 +41,7 @@ def report(result: Report, view: View) -> str:
             _parameters(page, result)
             _watched(page, result)
             _values(page, result)
+            terms.add_to(page, result)
     for found in result.findings:
         if identity(found) not in view.printed:
             page.gap()

@@ -263,13 +263,67 @@ loss-broadcast:
     -         return (self.head(x) - target).square().mean()
     +         return (self.head(x).squeeze(1) - target).square().mean()
 
+dead-term:
+  severity: warning
+  summary: "a term of the loss trains nothing"
+  explanation: >-
+    The term is computed from trainable parameters and gives none of them a gradient in any pass,
+    or it compares a value with itself. Other terms still train the model, so the loss falls and
+    nothing looks wrong. A weight of 0, a satisfied hinge, a constant, and a `.detach()` in the
+    term's own statement or on another term's target are left alone.
+  help: >-
+    compute the term with torch ops on tensors that keep their history, or leave it out of the loss
+  command: gradcli check example.py --input 4x8 --fail-on warning
+  example: |2
+      class Net(nn.Linear):
+          def forward(self, x):
+              penalty = self.weight.abs().sum()
+    -         return super().forward(x).square().mean() + 0.1 * penalty.item()
+    +         return super().forward(x).square().mean() + 0.1 * penalty
+      model = Net(8, 2)
+
+cut-path:
+  severity: warning
+  summary: "one of a parameter's paths to the loss loses its history"
+  explanation: >-
+    A tensor is rebuilt from tensors, numbers or NumPy, or is sampled with no reparameterisation
+    and no density in the loss. The parameter keeps the rest of its gradient, which is then
+    plausible and wrong. A rebuilt tensor that serves only as a target or a weight of the loss, or
+    as the model's next input, is left alone. Under `--terms` and `--verify`, stop-gradients that
+    are meant are listed as info.
+  help: >-
+    compute it with torch ops; if no gradient should pass, say so with `.detach()` on the result
+  command: gradcli check example.py --input 4x8 --fail-on warning
+  example: |2
+      class Net(nn.Linear):
+          def forward(self, x):
+              h = super().forward(x)
+    -         return h / torch.tensor([row.norm() for row in h.T])
+    +         return h / torch.stack([row.norm() for row in h.T])
+      model = Net(8, 2)
+
+double-activation:
+  severity: warning
+  summary: "a softmax or sigmoid goes into a loss that applies it again"
+  explanation: >-
+    `cross_entropy` and `binary_cross_entropy_with_logits` take logits. Given probabilities, they
+    cannot fall far, and the model learns slowly. `log_softmax` before `cross_entropy` changes
+    nothing, and is left alone.
+  help: >-
+    give the loss the logits, and apply the activation only for predictions
+  command: gradcli check example.py --input 4x8 --target 4:int64:0..3 --loss cross_entropy --fail-on warning
+  example: |2
+    - model = nn.Sequential(nn.Linear(8, 3), nn.Softmax(dim=1))
+    + model = nn.Sequential(nn.Linear(8, 3))
+
 wrong-backward:
   severity: error
-  summary: "a custom backward disagrees with finite differences"
+  summary: "the gradient is not the derivative of the loss"
   explanation: >-
     `--verify` compares each `torch.autograd.Function` with central differences on the inputs
     that it really got. A straight-through, surrogate, scaling or sign-reversing backward
-    differs on purpose, and is info.
+    differs on purpose, and is info. It also finds a checkpoint that recomputes something else, a
+    hook that changes a gradient, and a write through `.data` to what backward needs.
   help: >-
     derive it again, and confirm it with `torch.autograd.gradcheck`
   command: gradcli check example.py --input 4x8 --verify

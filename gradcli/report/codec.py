@@ -16,7 +16,17 @@ from gradcli.report.model import Report
 
 FORMAT = "gradcli-report"
 VERSION = 1
-OMITTED_WHEN_EMPTY = {"values", "label", "shard", "ranks", "last_step", "spec", "overflowed"}
+OMITTED_WHEN_EMPTY = {
+    "values",
+    "label",
+    "shard",
+    "ranks",
+    "last_step",
+    "spec",
+    "overflowed",
+    "terms",
+    "note",
+}
 
 
 def to_data(value: Any) -> Any:
@@ -79,8 +89,10 @@ _hints = cache(get_type_hints)
 def _decode(kind: Any, data: Any, where: str) -> Any:
     """Build `kind` from JSON data. Fields that it does not know are passed over."""
     origin = get_origin(kind)
-    if kind is Any or type(data) is (dict if origin is dict else kind):
+    if kind is Any or type(data) is kind:
         return data
+    if origin is dict and isinstance(data, dict):
+        return {k: _decode(get_args(kind)[1], item, f"{where}.{k}") for k, item in data.items()}
     if origin in (Union, types.UnionType):
         return None if data is None else _decode(get_args(kind)[0], data, where)
     if origin is Literal and data in get_args(kind):

@@ -90,6 +90,22 @@ class TensorRow:
 
 
 @dataclass
+class TermRow:
+    """A term of the loss. Its value and its gradient include its weight."""
+
+    name: str
+    location: Location | None
+    weight: float | None  # None where like terms have different ones
+    value: float | None
+    grad_norm: float | None = None
+    cosine: float | None = None  # against the sum of the other terms' gradients
+    modules: dict[str, float] = field(default_factory=dict)
+    formula: str = ""
+    count: int = 1
+    note: str = ""  # why it could not be differentiated apart
+
+
+@dataclass
 class Step:
     step: int
     loss: float | None
@@ -97,6 +113,7 @@ class Step:
     parameters: list[ParameterRow]
     tensors: list[TensorRow] = field(default_factory=list)
     overflowed: bool = False  # a GradScaler skipped its update
+    terms: list[TermRow] = field(default_factory=list)
 
 
 @dataclass

@@ -43,13 +43,9 @@ def _step(steps: list[Step]) -> Step:
     rows = [_row(parts) for parts in named.values()]
     losses = [step.loss for step in steps if step.loss is not None]
     loss = sum(losses) / len(losses) if losses else None
-    return Step(
-        steps[0].step,
-        loss,
-        total_norm(rows),
-        rows,
-        steps[0].tensors,
-        any(step.overflowed for step in steps),
+    overflowed = any(step.overflowed for step in steps)
+    return replace(
+        steps[0], loss=loss, grad_norm=total_norm(rows), parameters=rows, overflowed=overflowed
     )
 
 

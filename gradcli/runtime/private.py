@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -114,6 +115,26 @@ def children(node: Any) -> list[Any]:
     return found
 
 
+def saved_tensors(node: Any) -> Iterator[Tensor]:
+    """What a node has saved for backward. None under a checkpoint, which would compute them."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    if top is not None and top(True) is None:
+        for name in _saved_names(node.__class__):
+            with suppress(RuntimeError):
+                held = getattr(node, name)
+                yield from (
+                    t for t in (held if isinstance(held, tuple) else [held]) if t is not None
+                )
+
+
+@cache
+def _saved_names(kind: Any) -> list[str]:
+    raw = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    return [
+        "saved_tensors" if "tensors" in name and "apply" in dir(kind) else name[4:] for name in raw
+    ]
+
+
 def base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -220,3 +241,13 @@ def inside_optimizer_step(frame: FrameType | None) -> bool:
         steps += frame.f_code is _OPTIMIZER_STEP
         frame = frame.f_back
     return steps > 1
+
+
+def communicates_in_backward(model: nn.Module) -> bool:
+    """Even under `autograd.grad`, which leaves DDP's own hooks alone."""
+    return any(
+        hasattr(type(module), "_get_fsdp_state")
+        or type(module).__name__ in ("FullyShardedDataParallel", "SyncBatchNorm")
+        or vars(module).get("static_graph")
+        for module in model.modules()
+    )

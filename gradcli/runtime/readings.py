@@ -22,6 +22,7 @@ Then = Callable[[list[Any]], object]
 
 class Readings:
     def __init__(self) -> None:
+        self.paused = False  # a backward pass of gradcli's own is running, which probes ignore
         self._figures: dict[torch.device, list[Tensor]] = defaultdict(list)
         self._waiting: list[tuple[torch.device, int, Then]] = []  # each device keeps its order
 

@@ -97,6 +97,7 @@ def torch_frames() -> Iterator[FrameType]:
             return
 
 
-def called_directly() -> bool:
+def called_directly(or_by_a_module: bool = False) -> bool:
     """The running op was called by the user's code, not by a layer or helper of torch's."""
-    return all(frame.f_code.co_filename.endswith(THIN_FILES) for frame in torch_frames())
+    thin = THIN_FILES + ("module.py", "loss.py") * or_by_a_module
+    return all(frame.f_code.co_filename.endswith(thin) for frame in torch_frames())

@@ -60,6 +60,7 @@ class Spec:
     activations: bool = False
     values: bool = False
     verify: bool = False
+    terms: bool = False
     allow: list[Allowance] = field(default_factory=list)
     lines: dict[str, str] = field(default_factory=dict, compare=False)
     """Where each key stands in the spec file, for errors that only show at load time."""

@@ -198,6 +198,7 @@ READERS: dict[str, Callable[[Item], Any]] = {
     "activations": Item.truth,
     "values": Item.truth,
     "verify": Item.truth,
+    "terms": Item.truth,
     "allow": lambda item: [parse_allowance(entry) for entry in item.each()],
 }
 

@@ -15,8 +15,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradcli.facts.trace import Value, Watched, reach
+from gradcli.facts.trace import Tampering, Value, Watched, reach
 from gradcli.runtime import nest, private, sites
+from gradcli.trace.tampering import Signature, TamperWatch
 from gradcli.trace.tracer import Tracer
 from gradcli.trace.watch import Watcher
 
@@ -30,8 +31,9 @@ class Call:
 
 
 class CustomFunctions:
-    def __init__(self, tracer: Tracer, watcher: Watcher, keep_calls: bool) -> None:
-        self.tracer, self.watcher, self.keep_calls = tracer, watcher, keep_calls
+    def __init__(self, tracer: Tracer, watcher: Watcher, tampering: TamperWatch | None) -> None:
+        """`tampering` is given under `--verify`."""
+        self.tracer, self.watcher, self.tampering = tracer, watcher, tampering
         self.used = False
         self._displaced: list[Any] = []
         self._calls: dict[Any, Call | None] = {}  # one per function and line
@@ -47,7 +49,7 @@ class CustomFunctions:
     ) -> Any:
         tracer, first_row = self.tracer, len(self.watcher.rows)
         key, self.used = (function, sites.here()[:1]), True
-        if self.keep_calls and key not in self._calls and not private.ops_are_recorded():
+        if self.tampering and key not in self._calls and not private.ops_are_recorded():
             with tracer.guard:
                 self._keep(key, function, args, kwargs)
         tracer.in_function = True
@@ -59,7 +61,12 @@ class CustomFunctions:
             given = [tracer.value_of(a) for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]
             results = result if isinstance(result, tuple) else [result]
             tensors = [each for each in results if isinstance(each, Tensor)]
-            outputs = [self._record(function, tensor, given) for tensor in tensors]
+            outputs = {
+                self._record(function, tensor, given): self.tampering.signature(tensor)
+                if self.tampering
+                else []
+                for tensor in tensors
+            }
             if node := next(filter(None, map(private.node_of, tensors)), None):
                 rows = self.watcher.rows[first_row:]
                 node.register_prehook(partial(self._backward_begins, key, outputs, rows))
@@ -87,7 +94,9 @@ class CustomFunctions:
             value.cut = "non-differentiable" if marked else "no-grad"
         return value
 
-    def _backward_begins(self, key: Any, outputs: list[Value], rows: list[Watched], _: Any) -> None:
+    def _backward_begins(
+        self, key: Any, outputs: dict[Value, Signature], rows: list[Watched], _: Any
+    ) -> None:
         if self.watcher.listening and not private.ops_are_recorded():
             self.tracer.on_backward = partial(self._differentiates, key, outputs, self.tracer.time)
             self.watcher.waiting = list(rows)
@@ -104,12 +113,19 @@ class CustomFunctions:
                 sys.settrace(self._displaced.pop())
 
     def _differentiates(
-        self, key: Any, outputs: list[Value], began: int, roots: list[Value]
+        self, key: Any, outputs: dict[Value, Signature], began: int, tensors: list[Tensor]
     ) -> None:
-        made = {(root.op, root.shape) for root in roots}
-        for value in outputs:
-            if value.inner and (value.inner.op, value.inner.shape) in made:
-                value.sources, value.opaque = (value.inner,), False
+        roots = {self.tracer.value_of(tensor): tensor for tensor in tensors}
+        unmatched = list(roots)
+        for value, first in outputs.items():
+            inner = value.inner
+            alike = (r for r in unmatched if inner and (r.op, r.shape) == (inner.op, inner.shape))
+            if inner and (again := next(alike, None)):
+                unmatched.remove(again)
+                value.sources, value.opaque = (inner,), False
+                if self.tampering:
+                    found = Tampering("recomputation", value.stack, [value])
+                    self.tampering.compare(first, roots[again], found)
         inside = reach(roots, lambda value: value.sources if value.time > began else ())
         if any(value.parameter and value.live for value in inside):
             self._calls[key] = None  # running it again could add to the weights' gradients

@@ -85,9 +85,14 @@ Before = tuple[Hazard | None, list[int]]
 
 class Probes:
     def __init__(
-        self, value_of: Callable[[Tensor], Value], guard: Guard, readings: Readings
+        self,
+        value_of: Callable[[Tensor], Value],
+        guard: Guard,
+        readings: Readings,
+        on_node: Sequence[Callable[[Node, Any], None]],
     ) -> None:
         self.value_of, self.guard, self.readings = value_of, guard, readings
+        self.on_node = on_node
         self.fired: list[Node] = []
         self.running: dict[int, list[Node]] = defaultdict(list)  # each device has its own thread
         self.elements = 0
@@ -143,6 +148,8 @@ class Probes:
             record.edges = list(map(self._target, private.children(node)))
             node.register_prehook(partial(self._enter, record))
             node.register_hook(partial(self._leave, record))
+            for listener in self.on_node:
+                listener(record, node)
 
     def _target(self, node: Any) -> Node | Value | None:
         if hasattr(node, "variable"):
@@ -154,6 +161,8 @@ class Probes:
         self.fired, self.running = earlier.fired, earlier.running
 
     def _enter(self, record: Node, grads: Sequence[Tensor | None]) -> None:
+        if self.readings.paused:
+            return
         running = self.running[threading.get_ident()]
         record.within, record.incoming = running[-1] if running else None, None
         running.append(record)
@@ -162,6 +171,8 @@ class Probes:
                 read_health(self.readings, grad, partial(_received, record))
 
     def _leave(self, record: Node, grads: Sequence[Tensor | None], _: Any) -> None:
+        if self.readings.paused:
+            return
         del self.running[threading.get_ident()][-1:]
         record.outgoing = [None] * len(grads)
         with self.guard:

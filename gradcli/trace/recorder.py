@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from gradcli.facts.trace import Failure, Parameter, Stray, Trace
+from gradcli.facts.trace import Failure, Parameter, Stray, Tampering, Trace
 from gradcli.report.model import GradStats
 from gradcli.runtime import private, sites
 from gradcli.runtime.inventory import Entry
 from gradcli.runtime.stats import read_stats, unscaled
 from gradcli.trace import blindspots
+from gradcli.trace.annotations import Annotator
 from gradcli.trace.functions import CustomFunctions
 from gradcli.trace.origins import Origins
+from gradcli.trace.tampering import TamperWatch
 from gradcli.trace.tracer import Tracer
 from gradcli.trace.watch import Watcher
 
@@ -33,13 +35,19 @@ class Recorder:
         activations: bool = False,
         values: bool = False,
         verify: bool = False,
+        terms: bool = False,
     ) -> None:
         self.tracer = Tracer()
         self.origins = Origins()
         self.watcher = Watcher(self.tracer, watch, activations, values)
-        self.functions = CustomFunctions(self.tracer, self.watcher, keep_calls=verify)
+        self.tampering = TamperWatch(self.tracer) if verify else None
+        self.functions = CustomFunctions(self.tracer, self.watcher, self.tampering)
+        self.annotator = (
+            Annotator(self.tracer, lambda m: self.watcher.module_names(m)) if terms else None
+        )
         self._observers: ExitStack | None = None
         self._watching = False
+        self._caught: list[Tampering] = []
         self._stats: dict[int, GradStats] = {}
 
     def begin(self, probed: bool, keep_leaves: bool = False) -> None:
@@ -48,6 +56,8 @@ class Recorder:
         if earlier and self.tracer.probes:
             self.tracer.probes.succeed(earlier)
         self.watcher.begin(keep_leaves)
+        if self.annotator:
+            self.annotator.begin()
 
     @property
     def on(self) -> bool:
@@ -61,6 +71,13 @@ class Recorder:
             self._observers.enter_context(blindspots.covered(self))
             if self._watching:
                 self._observers.enter_context(self.watcher.observing())
+            if self.tampering:
+                self._observers.enter_context(self.tampering.observing())
+            if self.annotator and self._watching:
+                hook = nn.modules.module.register_module_forward_hook(
+                    self.annotator.module_returned
+                )
+                self._observers.callback(hook.remove)
             private.place_mode(self.tracer, True)
         elif not on and self._observers is not None:
             private.place_mode(self.tracer, False)
@@ -86,6 +103,16 @@ class Recorder:
             private.place_mode(self.tracer, present and self.on)
 
     @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Around a backward pass of gradcli's own."""
+        self.tracer.readings.paused = True
+        try:
+            with self.mode_off():
+                yield
+        finally:
+            self.tracer.readings.paused = False
+
+    @contextmanager
     def backward(self) -> Iterator[None]:
         """Around the backward pass whose gradients count."""
         if probes := self.tracer.probes:
@@ -93,13 +120,18 @@ class Recorder:
                 node.value.spent = True
             probes.fired.clear()
             probes.running.clear()
-        self.watcher.listening = True
+        self._listen(True)
         try:
             with self.mode_off():
                 yield
         finally:
-            self.watcher.listening = False
+            self._listen(False)
             self.tracer.on_backward = self.watcher.waiting = None  # in case backward raised
+
+    def _listen(self, on: bool) -> None:
+        self.watcher.listening = on
+        if self.tampering:
+            self.tampering.listening = on
 
     def parameter(
         self, entry: Entry, grad: GradStats | None, twin: Tensor | None = None
@@ -155,6 +187,8 @@ class Recorder:
                 readings.add(scale.view(()), scales.extend)
             self.read_stats(grads)
             self.watcher.finish()
+            if self.tampering and self.tracer.probes:
+                self._caught = self.tampering.take(self.tracer.probes.fired)
         readings.fetch()
         factor = scales[0] if isinstance(scale, Tensor) else scale or 1.0
         for row in self.watcher.rows:
@@ -174,6 +208,7 @@ class Recorder:
         with private.unobserved():
             values = [tracer.value_of(root) for root in roots]
         tracer.readings.fetch()  # only if a root was made out of sight
+        caught, self._caught = self._caught, []
         return Trace(
             tracer.values,
             tracer.start,
@@ -184,4 +219,6 @@ class Recorder:
             escapes=tracer.escapes.values,
             nodes=list(tracer.probes.fired) if tracer.probes else [],
             watched=self.watcher.rows,
+            tamperings=caught,
+            shows_stops=bool(self.tampering or self.annotator),
         )

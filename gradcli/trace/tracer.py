@@ -6,6 +6,7 @@ not, the op is a cut. Tensors are held weakly, so tracing keeps no activation al
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
-from gradcli.facts.trace import Cut, Memory, Overwrite, Value
-from gradcli.runtime import private, randomness, sites
+from gradcli.facts.trace import TENSOR, Cut, Memory, Node, Overwrite, Unknown, Value
+from gradcli.runtime import nest, private, randomness, sites
 from gradcli.runtime.guard import Guard
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.readings import Readings
@@ -25,6 +26,7 @@ from gradcli.trace.escapes import Escapes
 from gradcli.trace.probes import Before, Probes
 
 Kwargs = dict[str, Any]
+_PLAIN = frozenset((int, float, bool, str, type(None), type(...)))
 
 
 class Tracer(TorchFunctionMode):
@@ -34,7 +36,7 @@ class Tracer(TorchFunctionMode):
         self.time = 0
         self.switched_off: Stack = ()  # where gradients were last switched off
         self.in_function = False  # the forward of an `autograd.Function` is running
-        self.on_backward: Callable[[list[Value]], None] | None = None  # set while its backward is
+        self.on_backward: Callable[[list[Tensor]], None] | None = None  # set while its backward is
         self.guard = Guard()
         self.readings = Readings()
         self.raised_on: list[Value] = []  # the operands of the last op that raised
@@ -42,6 +44,8 @@ class Tracer(TorchFunctionMode):
         self.limit = sys.maxsize  # values in one pass
         self.on_value: list[Callable[[Value, Tensor], None]] = []
         self.on_grad_use: list[Callable[[Tensor, bool], None]] = []  # True for a read
+        self.on_operands: list[Callable[[str, list[Tensor]], None]] = []  # before an op runs
+        self.on_node: list[Callable[[Node, Any], None]] = []
         self._names: dict[Any, str] = {}
         self._in_call = False
         self.begin(probed=False)
@@ -52,7 +56,9 @@ class Tracer(TorchFunctionMode):
         self.values: list[Value] = []
         self.reads_older_graph = False
         self.escapes = Escapes()
-        self.probes = Probes(self.value_of, self.guard, self.readings) if probed else None
+        self.probes = (
+            Probes(self.value_of, self.guard, self.readings, self.on_node) if probed else None
+        )
 
     @property
     def exhausted(self) -> bool:
@@ -85,6 +91,8 @@ class Tracer(TorchFunctionMode):
                 operands = _tensors_in([*args, *kwargs.values()] if kwargs else args)
                 sources = [] if name in ops.GRAD_USES else [self.value_of(t) for t in operands]
                 before = self.probes.before(name, args, operands) if self.probes else None
+                for listener in self.on_operands:
+                    listener(name, operands)
         except Exception as error:
             self.guard.note(error)
             return func(*args, **kwargs)
@@ -114,6 +122,9 @@ class Tracer(TorchFunctionMode):
             return self._escape(name, sources, result)
         if name in ops.TOGGLES:
             return self._toggle(operands[0], sources[0])
+        if name in ops.HOOKS:
+            sources[0].hooked = True
+            return None
         if name in ops.GRAD_USES:
             for listener in self.on_grad_use:
                 listener(operands[0], name == "grad")
@@ -143,6 +154,13 @@ class Tracer(TorchFunctionMode):
             if not any(tensor is operand for operand in operands):  # as `.to()` may return
                 self.produce(name, tensor, sources, stack)
 
+        if kwargs or len(args) != len(operands):
+            arguments = (
+                tuple(map(_plain, args)),
+                {key: _plain(each) for key, each in kwargs.items()},
+            )
+            for value in self.values[first:]:
+                value.arguments = arguments
         if self.escapes.values:
             self.escapes.note_entries([*args, *kwargs.values()], self.values[first:])
         if before and self.probes:
@@ -175,6 +193,7 @@ class Tracer(TorchFunctionMode):
         stack = self._here() if stack is None else stack
         value = self._new(op, stack, sources, tensor.requires_grad, _shape(tensor))
         if not value.live or _is_leaf(tensor):
+            value.floating = nest.is_floating(tensor)
             value.parameter = isinstance(tensor, nn.Parameter)
             value.leaf = value.parameter or (value.live and private.base(tensor) is None)
             self._classify(value, tensor)
@@ -222,7 +241,7 @@ class Tracer(TorchFunctionMode):
         )
         value.parameter = isinstance(tensor, nn.Parameter)
         value.leaf = value.parameter or (value.live and _is_leaf(tensor))
-        value.foreign = not value.parameter
+        value.foreign, value.floating = not value.parameter, nest.is_floating(tensor)
         self.known[tensor] = value
         return value
 
@@ -265,7 +284,7 @@ class Tracer(TorchFunctionMode):
                 cut, value.op, value.block = "non-differentiable", "sample", ()
             elif frame.f_code.co_name in ("state_dict", "__deepcopy__"):  # what the user called
                 value.called = frame.f_code.co_name
-        value.cut = cut
+        value.cut, value.inside_function = cut, self.in_function
         value.live = value.live and value.leaf  # a view made under `no_grad` claims to be live
 
     def _share_memory(self, value: Value, tensor: Tensor, source: Value) -> None:
@@ -339,6 +358,7 @@ class Tracer(TorchFunctionMode):
         if op not in ops.PRINTS:
             if any(source.live for source in sources):
                 value.cut = "non-differentiable" if op in ops.DISCRETE_ESCAPES else "detached"
+            value.inside_function = self.in_function
             self.escapes.add(value, result)
 
     def _in_backward(self, name: str, func: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
@@ -346,7 +366,7 @@ class Tracer(TorchFunctionMode):
         assert self.on_backward
         if name in ("backward", "autograd.grad"):
             with self.guard:
-                self.on_backward([self.value_of(root) for root in _tensors_in(args[:1])])
+                self.on_backward(_tensors_in(args[:1]))
         elif name in ops.ALIASES:
             result = func(*args, **kwargs)
             if source := self.known.get(args[0]):
@@ -375,6 +395,21 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
 def _is_leaf(tensor: Tensor) -> bool:
     """Only a view's node is asked for: `is_leaf` is quicker, but takes no account of its base."""
     return tensor.is_leaf if private.base(tensor) is None else private.node_of(tensor) is None
+
+
+def _plain(argument: Any) -> Any:
+    """An argument as data that keeps nothing alive, and that equals only its like."""
+    if type(argument) in _PLAIN:
+        return argument
+    if isinstance(argument, Tensor):
+        return TENSOR
+    if isinstance(argument, list | tuple) and len(argument) <= 16:
+        return tuple(map(_plain, argument))
+    if type(argument) is slice:
+        return slice(*map(_plain, (argument.start, argument.stop, argument.step)))
+    if isinstance(argument, numbers.Real):
+        return float(argument)
+    return str(argument) if isinstance(argument, torch.dtype | torch.device) else Unknown()
 
 
 def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:

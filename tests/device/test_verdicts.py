@@ -21,7 +21,7 @@ def pytest_generate_tests(metafunc):
 def test_the_verdict_is_the_stored_one(gradcli, device, path):
     Path(path.name).write_text(source := path.read_text())
     _, command, *words = shlex.split(source.splitlines()[0].strip('"'))
-    torch.set_default_device(device if command == "run" else None)
+    torch.set_default_device(device)  # many of them make tensors with no `device=`
     flags = "" if command == "run" else f"--device {device}"
     result = gradcli(f"{command} {flags} --out report.json", *words)
     assert Path("report.json").exists(), result.err

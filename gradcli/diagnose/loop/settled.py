@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradcli.diagnose.cause import Cause
+from gradcli.diagnose.loop import PATIENCE
 from gradcli.diagnose.timeline import Timeline
 
 
@@ -13,6 +14,10 @@ def check(timeline: Timeline) -> Iterator[Cause]:
     for found in timeline.faults.settled.values():
         if found.code == "backward-error" and (timeline.finished or not timeline.end):
             continue  # the script has dealt with it, or may yet
+        if found.code == "dead-term":  # it may yet come alive, as after a warm-up
+            waits = not timeline.end and timeline.step.number < PATIENCE
+            if waits or (found.evidence["term"] or ()) in timeline.faults.live_terms:
+                continue
         if found.code == "unregistered" and found.subjects:
             found = found.of(name for name in found.subjects if not _trains(timeline, name))
             if not found.subjects:

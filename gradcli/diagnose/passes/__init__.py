@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from gradcli.diagnose.cause import Cause
 from gradcli.diagnose.passes import (
+    activations,
     backward,
     broadcast,
     custom,
+    cut_paths,
+    dead_terms,
     missing,
     nonfinite,
     registration,
     scale,
+    tampering,
     zeros,
 )
 from gradcli.diagnose.passes.flow import Flow
@@ -18,12 +22,16 @@ from gradcli.facts.trace import Trace
 
 RULES = (
     custom.check,
+    tampering.check,
     registration.check,
     missing.check,
     nonfinite.check,
     zeros.check,
     broadcast.check,
     scale.check,
+    dead_terms.check,
+    cut_paths.check,
+    activations.check,
 )
 
 

@@ -19,12 +19,7 @@ Pair = tuple[Value, Value]
 
 
 def check(flow: Flow) -> Iterator[Cause]:
-    trace = flow.trace
-    # A projection stands in for a loss that the user has not shown, so only scalars count then.
-    roots = [out for out in trace.outputs if not out.shape] if trace.projected else trace.roots
-    loss_part = reach(
-        roots, lambda v: () if v.time < trace.start or flow.is_layer(v) else v.sources
-    )
+    loss_part = flow.loss_part
     reported: set[object] = set()
     expanded: set[Value] = set()
     for value in sorted(loss_part, key=lambda v: v.time):

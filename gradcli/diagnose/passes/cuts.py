@@ -31,11 +31,11 @@ def place_of(value: Value) -> Stack:
     return value.block
 
 
-def explain_cut(flow: Flow, cut: Value, starts: list[Value], it: str) -> Cause:
+def explain_cut(flow: Flow, cut: Value, starts: list[Value], it: str, code: str = "") -> Cause:
     """`it` is the module that the `starts` make up, if they do."""
     assert cut.cut
     place, op = place_of(cut), Op(cut.called or cut.op)
-    found = cause(cut.cut, _kind(cut), at=place, op=op, it=it, computed=cut.stack)
+    found = cause(code or cut.cut, _kind(cut), at=place, op=op, it=it, computed=cut.stack)
     places = [place_of(each) for each in flow.first_cuts(starts)]
     if others := [other for other in places if site(other) != site(place)]:
         found = found.plus("cut.other-paths", others=others)

@@ -12,23 +12,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradcli.diagnose.passes.statements import Path, Spread, enclosing, path_of
+from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Trace, Value
 
 Line = tuple[str, int]
 
 
-def reentries(trace: Trace) -> dict[Value, list[Value]]:
-    """For each value, the escapes whose data went into it."""
+def reentries(trace: Trace, steering: bool) -> dict[Value, list[Value]]:
+    """For each value, the escapes whose data went into it; with `steering`, or let it be made."""
     by_stack, on_line, links = defaultdict(list), defaultdict(list), defaultdict(list)
     for escape in trace.escapes:
-        by_stack[escape.stack].append(escape)
+        if steering or escape.op not in ops.DISCRETE_ESCAPES:
+            by_stack[escape.stack].append(escape)
     for value in trace.values if by_stack else ():
         for frame in value.stack:
             on_line[frame.file, frame.line].append(value)
 
     for stack, escapes in by_stack.items():
         used, steered = _lines_reached(stack)
+        steered = steered if steering else set()
         for line in used | steered:
             linked: dict[tuple[Stack, str], int] = defaultdict(int)
             for value in on_line[line]:

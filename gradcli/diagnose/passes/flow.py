@@ -26,6 +26,8 @@ class Flow:
         """`excused` names the parameters that were not to get a gradient from this backward."""
         self.trace = trace
         self.lacking = [p for p in trace.with_status("none") if p.name not in excused]
+        self.live_terms: set[object] = set()  # the lines of the terms that gave a gradient
+        self._history: dict[Value, bool] = {}
 
     @cached_property
     def parameter_of(self) -> dict[Value, Parameter]:
@@ -35,7 +37,7 @@ class Flow:
 
     @cached_property
     def _reentries(self) -> dict[Value, list[Value]]:
-        return reentries(self.trace)
+        return reentries(self.trace, steering=True)
 
     def sources(self, value: Value) -> Sequence[Value]:
         """Where a value's numbers came from. How a parameter was initialised does not count."""
@@ -48,6 +50,63 @@ class Flow:
     @cached_property
     def reached(self) -> dict[Value, None]:
         return differentiated(self.trace.roots)
+
+    @cached_property
+    def _entries(self) -> dict[Value, list[Value]]:
+        return reentries(self.trace, steering=False)
+
+    def data_sources(self, value: Value) -> Sequence[Value]:
+        """Without what only chose the code that ran."""
+        sources = () if value.parameter and not value.cut else value.sources
+        return (*sources, *(value.entered or self._entries.get(value, ())))
+
+    @cached_property
+    def _data_users(self) -> dict[Value, list[Value]]:
+        result = defaultdict(list)
+        for value in self.trace.values:
+            for source in self.data_sources(value):
+                result[source].append(value)
+        return result
+
+    def data_users(self, value: Value) -> list[Value]:
+        return [user for user in self._data_users[value] if user in self.cut_for]
+
+    def leaves_torch(self, cut: Value) -> bool:
+        """Its numbers go straight on to NumPy, for which torch demands a `.detach()`."""
+        onward = reach(
+            [cut], lambda v: [u for u in self.consumers[v] if u.kind in ops.KEEPS_NUMBERS]
+        )
+        return any(u.op in ("numpy", "__array__") for v in onward for u in self.consumers[v])
+
+    def has_history(self, value: Value) -> bool:
+        """It was computed from a parameter, with or without a gradient."""
+        if value not in self._history:
+            known = self._history
+            fresh = reach([value], lambda v: () if v in known or v.live or v.cut else v.sources)
+            for each in sorted(fresh, key=lambda v: v.time):
+                own = each.live or each.parameter or bool(each.cut)
+                known.setdefault(each, own or any(known.get(s, False) for s in each.sources))
+        return self._history[value]
+
+    def trained_behind(self, cuts: Iterable[Value]) -> list[str]:
+        """The parameters that these cuts take a gradient from, and that still get one."""
+        upstream = differentiated(source for cut in cuts for source in cut.sources)
+        found = (p for value, p in self.parameter_of.items() if value in upstream)
+        return [p.name for p in found if p.row.status == "ok" and p.value in self.reached]
+
+    @cached_property
+    def losses(self) -> list[Value]:
+        """A projection stands in for a loss that was not shown. Then only scalars count."""
+        trace = self.trace
+        return (
+            [each for each in trace.outputs if not each.shape] if trace.projected else trace.roots
+        )
+
+    @cached_property
+    def loss_part(self) -> dict[Value, None]:
+        """What the loss computes from the results of the last layers."""
+        start = self.trace.start
+        return reach(self.losses, lambda v: () if v.time < start or self.is_layer(v) else v.sources)
 
     @cached_property
     def cut_for(self) -> dict[Value, Value | None]:

@@ -1,0 +1,22 @@
+"""gradcli check bad.py:Model --verify --input 7x6 --target 7x5 --loss bad.py:loss
+
+The student returns probabilities, and the distillation loss takes a log-softmax of them.
+"""
+
+import torch.nn.functional as F
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = nn.Linear(6, 10)
+        self.out = nn.Linear(10, 5)
+
+    def forward(self, x):
+        return self.out(F.silu(self.hidden(x))).softmax(-1)  # finds: double-activation
+
+
+def loss(output, target):
+    student = F.log_softmax(output, dim=-1)
+    return F.kl_div(student, F.softmax(target, dim=-1), reduction="batchmean")
