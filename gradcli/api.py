@@ -34,6 +34,7 @@ from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.parse import parse_keywords
 
 Allow = Sequence[str | Mapping[str, Any]]
+Expect = Allow | Mapping[str, Any]
 
 
 class Report(records.Report):
@@ -73,6 +74,7 @@ def inspect(
     output: str | int | None = None,
     watch: Sequence[str] = (),
     allow: Allow = (),
+    expect: Expect = (),
     values: bool = False,
     verify: bool = False,
     terms: bool = False,
@@ -91,6 +93,7 @@ def inspect(
         output=output,
         watch=watch,
         allow=allow,
+        expect=expect,
         values=values,
         verify=verify,
         terms=terms,
@@ -171,6 +174,7 @@ def record(
     *,
     watch: Sequence[str] = (),
     allow: Allow = (),
+    expect: Expect = (),
     values: bool = False,
     verify: bool = False,
     terms: bool = False,
@@ -178,7 +182,8 @@ def record(
 ) -> Iterator[Recording]:
     """Observe the training loop inside the `with` block, as `gradcli run` observes a script."""
     recorder = recorder_for(parse_keywords(watch=watch, values=values, verify=verify, terms=terms))
-    training = Training(recorder, Schedule(trace_step, None), model)
+    expected = parse_keywords(expect=expect).expect
+    training = Training(recorder, Schedule(trace_step, None), expected, model)
     recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)
     finished = False
     try:
@@ -188,4 +193,4 @@ def record(
     finally:
         training.end(finished)
     if training.timeline.passes:
-        recorder.watcher.require_matches()
+        training.require_matches()

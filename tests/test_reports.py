@@ -26,7 +26,11 @@ def changes(result):
 
 def test_version_1_files_open_whole(gradcli):
     path = SAMPLES / "report-v1.json"
-    assert report_data(load_report(path)) == json.loads(path.read_text())
+    saved = json.loads(path.read_text())
+    for step in saved["steps"]:
+        for row in step["parameters"]:
+            row.update(update_ratio=None, lr=None)  # a field that it lacks is null
+    assert report_data(load_report(path)) == saved
     rows = gradcli("diff --format json", f"{path}@0", path).json["parameters"]
     assert [row["name"] for row in rows if row["cosine"] is not None] == [
         "head.bias",

@@ -314,9 +314,9 @@ def test_a_dispatch_mode_hides_no_pass_and_sees_none_of_our_ops(gradcli, write):
 def test_a_nan_that_no_seen_backward_made_does_not_pass(gradcli, loop, then, steps):
     loop(steps, then=then)
     assert gradcli("run --out r.json train.py").status == 1
-    assert [(f["code"], f["subjects"]) for f in saved()["findings"]] == [
-        ("non-finite", ["0.weight"])
-    ]
+    first, *others = saved()["findings"]
+    assert (first["code"], first["subjects"]) == ("non-finite", ["0.weight"])
+    assert all("stepped twice" in found["message"] for found in others)
 
 
 def test_a_forward_pass_in_another_thread_is_not_called_unused(gradcli, net, write):

@@ -148,6 +148,9 @@ class WatchOptions:
     verify: Annotated[
         bool, switch("--verify", "Check that the gradient is the loss's derivative.")
     ] = False
+    expect: Annotated[
+        list[str] | None, option("WHAT", "trains=GLOB or frozen=GLOB must hold. Repeatable.")
+    ] = None
     allow: Annotated[
         list[str] | None, option("GLOB", "Make findings on these parameters info. Repeatable.")
     ] = None

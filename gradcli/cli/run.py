@@ -43,6 +43,7 @@ def run(
     from gradcli.launch.supervisor import Supervisor
     from gradcli.report.allow import Allowance
     from gradcli.spec.model import Spec
+    from gradcli.spec.parse import parse_keywords
 
     if not words:
         raise GradcliError(
@@ -56,6 +57,7 @@ def run(
         values=looking.values,
         verify=looking.verify,
         terms=looking.terms,
+        expect=parse_keywords(expect=looking.expect).expect,
         allow=[Allowance(parameters=(glob,)) for glob in looking.allow or ()],
     )
     script, schedule = Script(words, module), Schedule(trace_step, max_steps)

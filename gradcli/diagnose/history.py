@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradcli.diagnose.cause import Cause
-from gradcli.facts.events import Learnable
+from gradcli.facts.events import Learnable, Masked, OptimizerInfo
 from gradcli.facts.stacks import Stack
 from gradcli.report.model import ParameterRow
 
@@ -71,7 +71,9 @@ class Share:
     holders: int  # gradients that still contain it
     used: bool = False
     read: bool = False  # by the script, which may only have logged it
+    unseen: bool = False  # it was not traced, so the script may have read it
     cleared: Stack = ()
+    takers: set[OptimizerInfo] = field(default_factory=set)  # that have applied it
 
 
 @dataclass(eq=False)
@@ -93,9 +95,17 @@ class History:
     moved: bool = False
     stale: Moment | None = None  # a backward that added to a gradient already applied
     emptied: list[Moment] = field(default_factory=list)  # clearings that left an update nothing
+    stepped_by: OptimizerInfo | None = None  # the latest to move it
+    stepped_twice: Moment | None = None  # an update that found a gradient already applied
+    drifted: Moment | None = None  # an update that moved it while it was frozen
+    zeroed: list[Moment] = field(default_factory=list)  # by hand, before an update that moved it
+    masked: Masked | None = None
+    masked_steps: int = 0  # with that mask, in which what it hides has moved; -1 if it ever held
+    spent: Share | None = None  # the latest to be put to some use
     # Its gradient as it stands:
     pending: list[Share] = field(default_factory=list)
     applied: bool = False
+    stepped: bool = False  # applied, by an update that has ended
     rewritten: bool = False
     carried: Moment | None = None  # a backward has added to what was applied
     cleared: Moment | None = None  # while it was pending
@@ -129,10 +139,11 @@ class History:
             if self.applied or self.carried:
                 self.carried, self.applied = share.made, False
             self.pending, self.rewritten = [*self.pending[-15:], share], False
+            self.stepped = False
 
     def use(self) -> None:
         for share in self.pending:
-            share.used = True
+            share.used, self.spent = True, share
 
     def apply(self) -> None:
         self.use()
@@ -149,6 +160,13 @@ class History:
             self.emptied.append(self.cleared)
         self.cleared = None
 
+    def mask(self, masked: Masked, zeros: int) -> None:
+        """`zeros` is how many its gradient had as backward left it."""
+        if masked.zeros > zeros:
+            same = self.masked is None or self.masked.pattern == masked.pattern
+            holds = same and masked.moved and self.masked_steps >= 0
+            self.masked, self.masked_steps = masked, self.masked_steps + 1 if holds else -1
+
     def clear(self, moment: Moment) -> list[Share]:
         """Returns the backward passes of which this leaves nothing, before any use."""
         wasted = []
@@ -164,6 +182,7 @@ class History:
 
     def forget(self) -> None:
         self.pending, self.applied, self.carried, self.cleared = [], False, None, None
+        self.rewritten = False
 
     def restart(self) -> None:
         """What came before the pending gradient was a trial, and no training."""

@@ -6,17 +6,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradcli.diagnose.cause import Cause, cause
+from gradcli.diagnose.expectations import held_to
 from gradcli.diagnose.loop import (
+    asked,
     cleared,
+    collapse,
     frozen,
     hooks,
     nonfinite,
     omitted,
+    order,
     reads,
+    retained,
     scale,
     settled,
     stale,
     starved,
+    unintended,
     unmoved,
     zero,
 )
@@ -24,16 +30,24 @@ from gradcli.diagnose.passes.missing import CUTS
 from gradcli.diagnose.timeline import Timeline
 from gradcli.diagnose.wording import word
 from gradcli.facts.stacks import site
-from gradcli.report.allow import Allowance
+from gradcli.report.allow import Allowance, Expectation
 from gradcli.report.findings import by_severity
 from gradcli.report.model import Finding
 
-FIRST = (settled, nonfinite)
-THEN = (omitted, stale, cleared, unmoved, reads, hooks, frozen, starved, zero, scale)
+FIRST = (settled, nonfinite, asked, order)
+THEN = (
+    *(omitted, stale, cleared, unmoved, collapse, unintended, retained),
+    *(reads, hooks, frozen, starved, zero, scale),
+)
 """These say nothing new of parameters that one of the first rules has named."""
 
-CAUSED_BY = {"exploding": "non-finite", "graph-reused": "non-leaf", "no-update": "non-leaf"}
-"""The first is left out where the second is reported."""
+CAUSED_BY = {
+    "exploding": "non-finite",
+    "graph-reused": "non-leaf",
+    "no-update": "non-leaf",
+    "stale.twice": "omitted.duplicate",
+}
+"""Codes and reasons: the first is left out where the second is reported."""
 
 PARTIAL = ("cut-path", "dead-term")
 """These give way to a finding that says more of the same line."""
@@ -46,14 +60,18 @@ def judge(timeline: Timeline) -> list[Cause]:
     alarms = (each for each in found if each.severity != "info" and each.code not in PARTIAL)
     explained = {name for each in alarms for name in each.subjects}
     for rule in THEN:
-        independent = rule in (stale, cleared)
+        independent = rule in (stale, cleared, unintended)
         found += [
             each
             for each in rule.check(timeline)
             if independent or not (each.subjects and explained.issuperset(each.subjects))
         ]
-    codes = {each.code for each in found}
-    found = [each for each in found if CAUSED_BY.get(each.code) not in codes]
+    kinds = {kind for each in found for kind in (each.code, *each.reasons)}
+    found = [
+        each
+        for each in found
+        if not any(CAUSED_BY.get(kind) in kinds for kind in (each.code, *each.reasons))
+    ]
     for code in PARTIAL:
         lines = {
             site(each.stack)
@@ -64,10 +82,19 @@ def judge(timeline: Timeline) -> list[Cause]:
     return found
 
 
-def findings(timeline: Timeline, allow: Sequence[Allowance], rerun: str = "") -> list[Finding]:
+def findings(
+    timeline: Timeline,
+    allow: Sequence[Allowance],
+    rerun: str = "",
+    expect: Sequence[Expectation] = (),
+) -> list[Finding]:
     """`rerun` says how to trace step `{}`."""
     used: set[Allowance] = set()
-    causes = [part for whole in judge(timeline) for part in _split(whole, allow, timeline, used)]
+    causes = [
+        part
+        for whole in held_to(timeline, judge(timeline), expect)
+        for part in _split(whole, allow, timeline, used)
+    ]
     if timeline.end:
         unmatched = (each for each in allow if each not in used)
         causes += [cause("unmatched-allow", "run.unmatched-allow", allowance=a) for a in unmatched]

@@ -481,6 +481,10 @@ stale:
     says: "{subjects:parameters} [is|are] updated with gradients that were already applied"
     note: this backward adds to a `.grad` that has not been cleared since the last update
     also: {update: applied here}
+  twice:
+    says: "{subjects:parameters} [is|are] stepped twice with one gradient"
+    note: an update has applied it already, and no backward pass has run since
+    help: step once for each gradient, and give each parameter to one optimizer
   by-hand:
     help: set each `.grad` to None, or call `.grad.zero_()`, after the update
 
@@ -494,6 +498,112 @@ cleared:
     note: pass after pass, gradients are cleared here before any update has used them
     also: {backward: computed here}
 
+order:
+  clip-early:
+    says: this clip runs when there are no gradients
+    note: they have been cleared, and the update gets the next ones unclipped
+    help: move it between `backward()` and `step()`
+  clip-late:
+    says: this clip acts on gradients that were already applied
+    help: clip the parameters that are about to be stepped, between `backward()` and `step()`
+  clip-nothing:
+    says: this clip is given no parameters
+    note: an iterator is empty once something else, such as the optimizer, has gone through it
+    help: keep the parameters in a list
+  clip-dropped:
+    says: this clip acts on gradients that no update then uses
+    help: clip the parameters that the next `step()` updates
+  clip-summed:
+    says: this clip acts on a sum of gradients that is not complete
+    note: a later backward adds to them, so the early micro-batches are shrunk several times
+    help: clip once, just before `step()`
+  clip-scaled:
+    says: this clip acts on gradients that are still scaled
+    note: they carry the GradScaler's factor of {scale:g}, and are divided by it after the clip
+    help: call `scaler.unscale_(optimizer)` first
+  clip-zero:
+    says: this clip makes every gradient zero
+    note: a limit of 0 does not switch clipping off
+    help: skip the call when no limit is wanted
+  rebuilt:
+    says: a new optimizer is made for every step
+    note: "{name} keeps state between steps, and each one loses it after a single update"
+    help: make it once, before the loop
+  seeded:
+    says: this backward is seeded with the loss itself
+    note: its argument multiplies every gradient by the loss
+    help: call `backward()` with no argument, on a scalar
+
+unintended:
+  frozen:
+    says: "{subjects:parameters} [is frozen and still moves|are frozen and still move]"
+    note: a `.grad` of zeros is left, so the optimizer goes on with its momentum and weight decay
+    help: set `.grad` to None as you freeze
+    also: {update: moved here}
+  masked:
+    says: "{subjects:parameters} [moves where its gradient is|move where their gradients are] masked"
+    note: the optimizer changes {elements:,} weights whose gradient is set to zero, as weight decay does
+    help: give [it|them] a group with `weight_decay=0`, or copy those weights back after each step
+  zeroed:
+    says: "{subjects:parameters} [moves though its gradient is|move though their gradients are] zeroed"
+    note: an optimizer applies weight decay to a `.grad` of zeros, and skips one that is None
+    help: call `.requires_grad_(False)`, or set `.grad` to None
+  module:
+    says: &vain "this freezes nothing: {subjects:parameters} still [trains|train]"
+    note: on a module, `{attribute}` is a plain attribute that torch never reads
+    help: call `.requires_grad_(False)`
+  misspelt:
+    says: *vain
+    note: "`{attribute}` is a new attribute that torch never reads"
+    help: write `requires_grad = False`
+  leftover:
+    says: "{subjects:parameters} [is|are] also updated by another optimizer's loss"
+    note: what this backward leaves in `.grad` is not cleared before [its|their] own backward
+    help: call `zero_grad()` just before each optimizer's own backward
+    also: {own: "added to here"}
+
+retained:
+  chained:
+    note: &alive the graphs of {steps} steps are alive, and each step adds one
+    says: this chains the graph of each step to the next
+    help: carry over `.item()` or `.detach()` of it
+  collected:
+    says: this keeps the graphs of finished steps alive
+    note: *alive
+
+input:
+  cut:
+    help: keep its history at this line, so that the outputs depend on it
+  asked:
+    also: {asked: asked for here}
+    says: "{subjects:parameters} gets no gradient from `autograd.grad`"
+  unused:
+    note: the outputs were not computed from this very tensor
+    help: ask about the tensor that went into the computation, not a slice or a copy made later
+  unwanted:
+    note: it does not require a gradient
+    help: call `.requires_grad_()` on it before it is used
+  non-finite:
+    note: "`autograd.grad` returned NaN or Inf; the op that made it was not traced"
+    help: look for a root, a norm or a division at 0; `gradcli inspect --watch` on the input names it
+  in-place-of-backward:
+    says: the optimizer steps, and no parameter ever has a gradient
+    note: "`autograd.grad` returns the gradients that it is asked for, and fills no `.grad`"
+    help: call `backward()` on the loss
+
+expect:
+  broken:
+    note: this breaks `--expect {expectation}`
+  moves:
+    says: "{subjects:parameters} [is|are] updated"
+    help: &freeze call `.requires_grad_(False)` on [it|them], and look for a line that undoes that
+  gets-gradient:
+    says: "{subjects:parameters} [is|are] not frozen"
+    help: *freeze
+  still:
+    says: "{subjects:parameters} never [moves|move]"
+    help: give [it|them] to an optimizer, at a rate that changes the weights
+
 unmoved:
   nothing-writes:
     note: nothing changes the weights after this backward
@@ -504,6 +614,13 @@ unmoved:
   scheduler:
     note: the learning rate is 0, and this scheduler has not raised it
     help: call `scheduler.step()` after `optimizer.step()`
+  collapsed:
+    says: the learning rate collapses while the run has most of its way to go
+    note: >-
+      it is below a thousandth of its peak of {peak:g} for good after {before:,} of {updates:,}
+      updates, and ends at {rate:.3g}
+    help: count the schedule in the unit that it is stepped in, epochs or batches
+    also: {scheduler: the schedule}
   rate-zero:
     note: at each update, this optimizer's learning rate is 0
     help: check its `lr`, and any code that writes to `param_groups`

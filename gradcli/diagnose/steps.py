@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gradcli.diagnose.cause import Cause
 from gradcli.diagnose.history import History
-from gradcli.facts.events import OptimizerInfo
+from gradcli.facts.events import Moved, OptimizerInfo
 from gradcli.report.model import ParameterRow, Step, TensorRow, TermRow, total_norm
 
 FEWEST_KEPT, MOST_KEPT, MOST_PINNED, MOST_ROWS = 30, 200, 20, 20_000
@@ -69,6 +69,13 @@ class OpenStep:
         for row in tensors:
             row.occurrence += seen[row.name]
         self.tensors += tensors
+
+    def note_movement(self, event: Moved) -> None:
+        """It may have ended by now: its record has the same rows."""
+        for history, (row, _, _) in (self.latest | self.applied).items():
+            row.update_ratio = event.ratios.get(history.of)
+            if (masked := event.masked.get(history.of)) and row.grad and not self.overflowed:
+                history.mask(masked, row.grad.zeros or 0)
 
     def record(self) -> Step | None:
         if not (self.latest or self.tensors):

@@ -6,13 +6,18 @@ Until an optimizer has stepped, a step ends when weights are written or gradient
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
+from gradcli.diagnose.clips import Clips
 from gradcli.diagnose.faults import Faults
 from gradcli.diagnose.history import History, Moment, Share, Span, extend
+from gradcli.diagnose.inputs import Inputs
+from gradcli.diagnose.outline import Outline
 from gradcli.diagnose.steps import OpenStep, Outcome, Record
+from gradcli.diagnose.updates import Updates
 from gradcli.diagnose.weighing import explain_again, weigh
 from gradcli.facts import events
 from gradcli.facts.events import Learnable, OptimizerInfo
@@ -32,6 +37,10 @@ class Timeline:
         self.updates: Counter[OptimizerInfo] = Counter()
         self.updated_at: dict[OptimizerInfo, Stack] = {}
         self.faults = Faults()
+        self.outline, self.clips, self.handling = Outline(), Clips(), Updates()
+        self.inputs = Inputs()
+        self.self_seeded: dict[object, Moment] = {}
+        self.retained: tuple[int, events.Retained] | None = None
         self.scale: list[Span] = []  # whether gradients vanish or explode
         self.wasted: deque[Share] = deque(maxlen=200)
         self.applied_as_made: set[Stack] = set()  # backward calls whose gradients went in unchanged
@@ -56,10 +65,14 @@ class Timeline:
         return self.step.number + bool(self.step.passes)
 
     def steps(self) -> list[Step]:
-        return self.record.steps + list(filter(None, [self.step.record()]))
+        steps = self.record.steps + list(filter(None, [self.step.record()]))
+        if self.inputs.rows and not self.passes:
+            return [Step(0, None, None, [], list(self.inputs.rows.values()))]
+        return steps
 
     def advance(self, event: events.Event) -> None:
         step = self.step
+        self.outline.hear(event)
         match event:
             case events.BackwardStarts():
                 self._backward_starts(event.feeds)
@@ -75,6 +88,18 @@ class Timeline:
                 step.ended = True
                 for history in self._known(parameters):
                     self.wasted += history.clear(Moment(step.number, stack, by_hand))
+            case events.Clip(parameters=clipped) if clipped is not None:
+                self._clip(event, list(self._known(clipped)))
+            case events.Unscale(parameters):
+                for history in self._known(parameters):
+                    history.rewritten = True
+            case events.Schedule(optimizer, _, stack, adapts) if optimizer:
+                rate = self.handling.rates[optimizer]
+                rate.stepped_at, rate.adapts = stack, adapts
+            case events.Retained():
+                self.retained = step.number, event
+            case events.InputGradient():
+                self.inputs.hear(event, step.number)
             case events.Rewrite():
                 self._rewrite(event)
             case events.Write(parameters):
@@ -99,6 +124,9 @@ class Timeline:
                 explain_again(trace, self.named)
             case events.End():
                 self.end = event
+                self.clips.settle()
+                if step.passes:
+                    self.outline.step_ends()
                 self._close()
 
     def _known(self, parameters: Iterable[Learnable]) -> Iterator[History]:
@@ -124,6 +152,7 @@ class Timeline:
             oldest = self.optimizers.pop(0)
             self.updates.pop(oldest, None)
             self.updated_at.pop(oldest, None)
+            self.handling.rates.pop(oldest, None)
 
     def _backward_starts(self, feeds: Collection[OptimizerInfo]) -> None:
         step = self.step
@@ -146,6 +175,7 @@ class Timeline:
     def _gap(self, event: events.Gap) -> None:
         self._count_pass(event.kept)
         if self._following:
+            self.clips.settle()
             self._lose_sight()
         if event.finite:
             self.faults.stayed_finite(self.step.number)
@@ -154,6 +184,7 @@ class Timeline:
 
     def _lose_sight(self) -> None:
         self._following = False
+        self.clips.lose_sight()
         for history in self.named.values():
             history.forget()
 
@@ -170,13 +201,25 @@ class Timeline:
         made = Moment(self.step.number, event.stack)
         # Where the script is not traced, it may use the gradients out of sight.
         share = Share(made, managed, len(managed), self.faults.spoilt or not event.trace.values)
+        share.unseen = share.used
+        self.clips.settle(set(fed) if event.kept else ())
+        self.clips.scale = event.scale
+        if event.self_seeded and len(self.self_seeded) < MOST_MISUSES:
+            self.self_seeded.setdefault(site(event.stack), made)
         for history in fed:
             history.receive(
-                share if history.of.optimizers else Share(made, [], 0, True), event.kept
+                share if history.of.optimizers else Share(made, [], 0, True, unseen=True),
+                event.kept,
             )
         for history, row in rows.items():
             if row.status == "zero":
                 history.cleared = None  # the next update finds nothing, and no clearing is to blame
+
+    def _clip(self, event: events.Clip, histories: list[History]) -> None:
+        if not self.step.overflowed:
+            self.clips.clipped(event, histories, self.step.number)
+        for history in histories if event.changed else ():
+            history.rewritten |= bool(history.pending)
 
     def _rewrite(self, event: events.Rewrite) -> None:
         for history in self._known(event.parameters):
@@ -224,7 +267,16 @@ class Timeline:
         step, optimizer = self.step, event.optimizer
         self._update_starts(optimizer)
         self.updates[optimizer] += 1
-        for history in self._known(event.rates) if event.rates and not step.overflowed else ():
+        if event.rate is not None:
+            optimizer.rate = event.rate
+            self.handling.follow_rate(optimizer, event.rate, self.step.number)
+        if not event.rates or step.overflowed:
+            return
+        histories = list(self._known(event.rates))
+        self.handling.apply(optimizer, histories, self.step.number)
+        for history in histories:
+            if history in self.step.latest and not math.isnan(rate := event.rates[history.of]):
+                self.step.latest[history].row.lr = rate
             if not history.rewritten and len(self.applied_as_made) < MOST_MISUSES:
                 self.applied_as_made.update(share.made.stack for share in history.pending)
             history.optimize(event.rates[history.of])
@@ -240,7 +292,9 @@ class Timeline:
         step.unapplied = 0
         if step.latest:
             self.updated_at[optimizer] = event.stack
-            for history in self._known(event.moved):
+            moved = {history: history.row.status for history in self._known(event.moved)}
+            self.handling.update(event, moved, self.updates[optimizer], step.number)
+            for history in moved:
                 history.moved = True
             for history in self._known(event.holds):
                 if history in step.latest:
@@ -261,6 +315,7 @@ class Timeline:
 
     def _next_step(self) -> None:
         ended = self.step
+        self.outline.step_ends()
         if ended.latest or ended.traced:
             self._close()
         if step := ended.record():

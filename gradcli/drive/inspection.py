@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradcli.diagnose.expectations import require_matches
 from gradcli.diagnose.judge import findings
 from gradcli.diagnose.passes import needs_probes, nonfinite
 from gradcli.diagnose.passes.watched import tensor_rows
@@ -28,6 +29,7 @@ from gradcli.load.job import Job, blamed_on, load_job
 from gradcli.load.optimizers import load_optimizer
 from gradcli.load.usercode import forgetting_imports, users_errors
 from gradcli.loop.changes import Changes
+from gradcli.loop.movement import Movement
 from gradcli.replay.chance import chance_steers, retry
 from gradcli.replay.derivative import disagreeing_slopes
 from gradcli.replay.eager import eagerly
@@ -39,6 +41,7 @@ from gradcli.runtime import accelerator, nest, private
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.stats import as_array
 from gradcli.spec.model import Spec
+from gradcli.trace.freezes import vain_freeze
 from gradcli.trace.recorder import Recorder
 
 Progress = Callable[[str], None]
@@ -123,6 +126,7 @@ class Inspection:
         self.timeline = Timeline(bounded=False)
         self._learnables: dict[str, events.Learnable] = {}
         self._changes = Changes(recorder.tracer.readings)
+        self._movement = Movement(recorder.tracer.readings)
         self._unverified: list[str] = []
         if self.on_meta and (dump or self.spec.steps):
             raise GradcliError(
@@ -139,6 +143,7 @@ class Inspection:
         for entry in self.passes.entries:
             held = [info] if optimizer and entry.tensor.requires_grad else []
             learnable = events.Learnable(entry.name, "", entry.classes, given=True, optimizers=held)
+            learnable.vain_freeze = vain_freeze(entry, self.recorder.origins)
             self._learnables[entry.name] = learnable
         for number, batch in zip(range(spec.steps + 1), self.job.batches):
             self.progress(
@@ -155,6 +160,7 @@ class Inspection:
             if optimizer and number < spec.steps:
                 self._update(optimizer, info, batch, step.loss)
         timeline.advance(events.End(finished=not trace.failure))
+        require_matches(timeline, spec.expect)
         if steered and not trace.failure and not self.on_meta:
             self._retry(batch)
 
@@ -166,7 +172,7 @@ class Inspection:
         return Report(
             source,
             steps,
-            findings(timeline, spec.allow),
+            findings(timeline, spec.allow, expect=spec.expect),
             self._skipped(trace, batch),
             complete=not self.recorder.tracer.guard.faults,
             backward_raised=trace.failure is not None,
@@ -240,9 +246,7 @@ class Inspection:
                 trace.slopes = None
                 raise ValueError("a custom function, a checkpoint or a rebuilt tensor hides a part")
         except Exception as error:
-            why = (
-                str(error).strip().partition("\n")[0][:200] or "its forward pass differs each time"
-            )
+            why = str(error).strip().partition("\n")[0][:200] or f"it raised {type(error).__name__}"
             self._unverified.append(
                 f"the whole gradient was not compared with the loss's slope: {why}"
             )
@@ -287,9 +291,11 @@ class Inspection:
         self._changes.follow(still)
         rate = float(optimizer.defaults.get("lr") or 0)
         self.timeline.advance(events.Apply(info, dict.fromkeys(tensors, rate)))
+        self._movement.copy({each: t for each, t in tensors.items() if t.requires_grad})
         with users_errors("the optimizer's step"):
             optimizer.step(closure)
         self.timeline.advance(events.Update(info, (), tensors, self._changes.look(still).moved))
+        self.timeline.step.note_movement(self._movement.measure())
         self.timeline.advance(events.Clear(tensors))
 
     def _source(self, batch: Batch) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradcli.diagnose.expectations import require_matches
 from gradcli.diagnose.judge import findings
+from gradcli.diagnose.steps import OpenStep
 from gradcli.diagnose.timeline import Timeline
 from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
@@ -23,10 +25,11 @@ from gradcli.load.losses import Loss
 from gradcli.loop.intercept import BackwardCall
 from gradcli.loop.observer import Observer
 from gradcli.loop.registry import Member
+from gradcli.loop.retention import Retention
 from gradcli.replay.eager import eagerly
 from gradcli.replay.snapshot import Snapshot, rerun
 from gradcli.replay.verify import verify
-from gradcli.report.allow import Allowance
+from gradcli.report.allow import Allowance, Expectation
 from gradcli.report.model import Report, TermRow
 from gradcli.runtime import private
 from gradcli.runtime.boundary import outermost
@@ -38,14 +41,20 @@ VAGUE_IF_COMPILED = ("no-gradient", "zero-gradient")
 
 class Training:
     def __init__(
-        self, recorder: Recorder, schedule: Schedule, model: nn.Module | None = None
+        self,
+        recorder: Recorder,
+        schedule: Schedule,
+        expect: Sequence[Expectation],
+        model: nn.Module | None = None,
     ) -> None:
-        self.recorder, self.schedule = recorder, schedule
+        self.recorder, self.schedule, self.expect = recorder, schedule, expect
         self.timeline = Timeline()
         self.observer = Observer(recorder, self, model)
         self.on_pass: Callable[[bool], None] = lambda measured: None
         self._unverified: list[str] = []
         self._meter: tuple[object, TermMeter] | None = None  # with the phase that it belongs to
+        self._retention = Retention(recorder.tracer)
+        self._copied_for: OpenStep | None = None
         self._terms: list[TermRow] = []
         recorder.tracer.limit = MOST_OPS_IN_A_PASS
 
@@ -56,6 +65,11 @@ class Training:
         return self.schedule.traces(self.timeline.step.number)
 
     def backward_comes(self, call: BackwardCall, members: list[Member]) -> None:
+        if retained := self._retention.look(call.roots, self.timeline.step.number):
+            self.timeline.advance(retained)
+        self._measure_terms(call, members)
+
+    def _measure_terms(self, call: BackwardCall, members: list[Member]) -> None:
         recorder, step = self.recorder, self.timeline.step
         if not recorder.annotator or not all(root.numel() == 1 for root in call.roots):
             return
@@ -92,8 +106,25 @@ class Training:
         timeline.advance(event)
         if kind is events.Backward or kind is events.Gap:
             self.on_pass(kind is events.Backward)
-        elif timeline.step.number == self.schedule.max_steps and kind in _OPENS_A_STEP:
-            raise StepLimit
+        elif kind in _OPENS_A_STEP:
+            if timeline.step.number == self.schedule.max_steps:
+                raise StepLimit
+            if timeline.step is not self._copied_for:
+                self._note_movement()
+                if self.measures():
+                    self._copy_weights()
+
+    def _copy_weights(self) -> None:
+        learnables = self.observer.registry.learnables.items()
+        tensors = {e: t for t, e in learnables if t.is_leaf and (t.requires_grad or e.optimizers)}
+        self.observer.movement.copy(tensors)
+        self._copied_for = self.timeline.step
+
+    def _note_movement(self) -> None:
+        step, self._copied_for = self._copied_for, None
+        if step:
+            with self.recorder.tracer.guard:
+                step.note_movement(self.observer.movement.measure())
 
     def _before_weighing(self, event: events.Backward) -> None:
         step, tracer = self.timeline.step, self.recorder.tracer
@@ -108,6 +139,7 @@ class Training:
 
     def end(self, finished: bool) -> None:
         """`finished` means that the loop ran to its end, or to the step limit."""
+        self._note_movement()
         cut_short = self.timeline.step.number == self.schedule.max_steps
         self.timeline.advance(events.End(finished, cut_short, self.observer.last_look()))
         vague = (f for f in findings(self.timeline, ()) if f.code in VAGUE_IF_COMPILED)
@@ -131,7 +163,7 @@ class Training:
         """At any moment of the run. `rerun` says how to trace step `{}`."""
         timeline = self.timeline
         rerun = "train in the main thread" if self.observer.in_thread else rerun
-        steps, found = timeline.steps(), findings(timeline, allow, rerun)
+        steps, found = timeline.steps(), findings(timeline, allow, rerun, self.expect)
         if self.observer.compiled_call and not timeline.end:
             found = [each for each in found if each.code not in VAGUE_IF_COMPILED]
         counts = {
@@ -140,6 +172,7 @@ class Training:
             "scaler_skips": timeline.scaler_skips,
         }
         measured = any(row.grad for step in steps for row in step.parameters)
+        measured |= any(row.grad for row in timeline.inputs.rows.values()) and not timeline.passes
         checked = measured or any(each.severity == "error" for each in findings(timeline, ()))
         return Report(
             source | counts | provenance(),
@@ -149,7 +182,12 @@ class Training:
             complete=checked
             and not (self.recorder.tracer.guard.faults or self.observer.interceptor.unseen),
             backward_raised=timeline.faults.raised and not timeline.finished,
+            loop=timeline.outline.rows(),
         )
+
+    def require_matches(self) -> None:
+        self.recorder.watcher.require_matches()
+        require_matches(self.timeline, self.expect)
 
     def _skipped(self) -> list[str]:
         timeline, faults = self.timeline, self.recorder.tracer.guard.faults
@@ -163,7 +201,9 @@ class Training:
                 "--verify watched hooks, writes and checkpoints; "
                 "finite differences of the whole loss need `check`"
             )
-        if not timeline.passes:
+        if timeline.inputs.rows and not timeline.passes:
+            notes.append("only gradients of inputs were taken, so no parameter was checked")
+        elif not timeline.passes:
             notes.append("no backward pass was seen in this process, so nothing was checked")
         elif not any(history.reached for history in timeline.histories):
             notes.append("no backward pass gave a gradient to any parameter")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Trace, Value
@@ -17,6 +18,15 @@ class OptimizerInfo:
     created: Stack = ()
     order: int = 0  # of creation, on the same clock as `Learnable.order`
     scheduler: Stack = ()
+    rate: float | None = None  # the highest of its groups, at its latest update
+
+
+class VainFreeze(NamedTuple):
+    """An attribute that was set to False, and that torch never reads."""
+
+    attribute: str
+    stack: Stack
+    on_module: bool = False
 
 
 @dataclass(eq=False)
@@ -34,6 +44,7 @@ class Learnable:
     training: bool = True  # its model is in train mode
     awaited: bool = False  # DDP waits for its gradient in this pass
     probed: bool = False  # `autograd.grad` was asked for its gradient, as of an input
+    vain_freeze: VainFreeze | None = None
 
 
 @dataclass
@@ -56,6 +67,8 @@ class Backward:
     scale: float | None = None  # a GradScaler's
     kept: bool = True  # the gradients stay in `.grad`
     unasked: Collection[Learnable] = ()  # it was not meant to give these a gradient
+    seed: float | None = 1.0  # None unless it is one number
+    self_seeded: bool = False  # the loss was given as its own seed
 
 
 @dataclass
@@ -78,7 +91,7 @@ class Clear:
 
 @dataclass
 class Rewrite:
-    """Something other than backward changed these gradients, as clipping does."""
+    """Something other than backward changed these gradients."""
 
     parameters: Collection[Learnable]
     assigned: Mapping[Learnable, GradStats] = field(default_factory=dict)  # that no backward made
@@ -97,6 +110,67 @@ class Write:
     """Weights changed, and not through an optimizer."""
 
     parameters: Collection[Learnable]
+    stack: Stack = ()
+
+
+@dataclass
+class Unscale:
+    parameters: Collection[Learnable]
+    stack: Stack
+
+
+@dataclass
+class Clip:
+    stack: Stack
+    by: str  # `norm` or `value`
+    limit: float | None
+    given: int  # how many tensors
+    parameters: Collection[Learnable] | None = None  # None in a gap
+    changed: bool | None = None
+
+
+@dataclass
+class Schedule:
+    optimizer: OptimizerInfo | None
+    name: str
+    stack: Stack
+    adapts: bool = False  # to the loss
+
+
+@dataclass
+class Masked:
+    """The zeros of a gradient that the script has edited."""
+
+    stack: Stack
+    pattern: int | None = None  # a fingerprint of their places
+    zeros: int = 0
+    moved: int = 0  # weights at those places that the step changed
+
+
+@dataclass
+class Moved:
+    """What the step that has just ended did to the weights."""
+
+    ratios: Mapping[Learnable, float]
+    masked: Mapping[Learnable, Masked]
+
+
+@dataclass
+class Retained:
+    """The graphs of so many finished steps are alive; 0 if their number has stopped growing."""
+
+    stack: Stack
+    steps: int
+    chained: bool = False  # one tensor holds them all
+
+
+@dataclass
+class InputGradient:
+    """`autograd.grad` was asked about tensors that are no parameters."""
+
+    trace: Trace
+    stack: Stack
+    raised: bool
 
 
 @dataclass
@@ -112,6 +186,7 @@ class Apply:
 
     optimizer: OptimizerInfo
     rates: Mapping[Learnable, float] = field(default_factory=dict)  # empty in a gap
+    rate: float | None = None  # the highest
 
 
 @dataclass
@@ -122,6 +197,8 @@ class Update:
     stack: Stack = ()
     holds: Collection[Learnable] = ()  # empty in a gap
     moved: Collection[Learnable] = ()
+    name: str = ""  # of its class
+    stateful: bool = False
 
 
 @dataclass
@@ -173,6 +250,11 @@ Event = (
     | Rewrite
     | Read
     | Write
+    | Unscale
+    | Clip
+    | Schedule
+    | Retained
+    | InputGradient
     | Gone
     | Apply
     | Update

@@ -92,7 +92,7 @@ class Supervisor:
         from gradcli.runtime import sites
 
         sites.claim(self.script.file)
-        self.training = Training(recorder_for(self.spec), self.schedule)
+        self.training = Training(recorder_for(self.spec), self.schedule, self.spec.expect)
         self.training.on_pass = self._progress
         self._observers.enter_context(self.training.observer.observing())
 
@@ -135,7 +135,7 @@ class Supervisor:
         report, unmatched = self._report(), None
         if self.training and self.training.timeline.passes:
             try:
-                self.training.recorder.watcher.require_matches()
+                self.training.require_matches()
             except GradcliError as error:
                 unmatched, report.complete = error, False
                 report.skipped.append(error.message)

@@ -7,7 +7,7 @@ import inspect
 import mmap
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +39,7 @@ class BackwardCall:
     scaler: Any = None  # the GradScaler that has multiplied the loss
     returned: dict[int, Tensor | None] | None = None  # by `autograd.grad`, per input's `id`
     error: Exception | None = None
+    seeds: Sequence[Tensor] = ()
     earlier_loss: float | None = None  # of an earlier pass of its step, if that was not finite
 
     @property
@@ -73,7 +74,7 @@ class Interceptor:
         self.in_compiled = 0
         self.updating: list[Optimizer] = []
         self._updates = 0
-        self._covered: set[tuple[type, str]] = set()
+        self._covered: set[tuple[object, str]] = set()
         self.captured = False  # a step went into a graph, whose replays run out of sight
         self._gave_up = False
         self._scaler: Any = None  # has scaled a loss since the last backward
@@ -83,7 +84,6 @@ class Interceptor:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        scheduler = torch.optim.lr_scheduler.LRScheduler
         with ExitStack() as stack:
             for owner, name, handler in [
                 (Tensor, "backward", self._tensor_backward),
@@ -92,11 +92,10 @@ class Interceptor:
                 (Optimizer, "add_param_group", self._add_group),
                 (Optimizer, "zero_grad", self._zero_grad),
                 (nn.Module, "zero_grad", self._zero_grad),
-                (scheduler, "__init__", self._scheduler),
                 (torch.amp.GradScaler, "__init__", partial(self._scaler_made, stack)),
                 (torch, "compile", self._compile),
             ]:
-                stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name), handler)))
+                self.cover(stack, owner, name, handler, subclasses=False)
             self._cover_scalers(stack, torch.amp.GradScaler)
             switch = torch.set_grad_enabled
             stack.enter_context(patched(switch, "__init__", self._noting_switch(switch.__init__)))
@@ -108,6 +107,17 @@ class Interceptor:
             )
             stack.callback(setattr, self, "active", False)
             yield
+
+    def cover(
+        self, stack: ExitStack, owner: Any, name: str, handler: Any, subclasses: bool = True
+    ) -> None:
+        """Send calls through a handler; a subclass may have a method of its own, as FSDP's has."""
+        if (name in vars(owner) or not subclasses) and (owner, name) not in self._covered:
+            self._covered.add((owner, name))
+            stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name), handler)))
+        if subclasses and inspect.isclass(owner):
+            for subclass in owner.__subclasses__():
+                self.cover(stack, subclass, name, handler)
 
     def _wrap(self, original: Callable[..., Any], handler: Any) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -129,7 +139,7 @@ class Interceptor:
         child = "a forked child process trained too, and was not observed"
         return [threads] * self._gave_up + [child] * self._child_trained[0]
 
-    def _tell(self, event: Callable[..., None], *args: Any) -> None:
+    def tell(self, event: Callable[..., object], *args: Any) -> None:
         if accelerator.is_capturing():
             self.captured = True
             return
@@ -162,7 +172,8 @@ class Interceptor:
 
     def _backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(original, tensors, *args, **kwargs)
-        return run() if self._nested() else self._pass(_listed(tensors), run, None)
+        seeds = _listed(args[0] if args else kwargs.get("grad_tensors"))
+        return run() if self._nested() else self._pass(_listed(tensors), seeds, run, None)
 
     def _grad(self, original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
@@ -170,12 +181,21 @@ class Interceptor:
         creates_graph = kwargs.get("create_graph") or (len(args) > 2 and args[2])
         if self._nested():
             return run()
-        trains = False
+        roots, wrt = _listed(outputs), _listed(inputs)
+        seeds = _listed(args[0] if args else kwargs.get("grad_outputs"))
+        learnt, trains = True, False
         with self.recorder.tracer.guard:
-            seeds = _listed(args[0] if args else kwargs.get("grad_outputs"))
-            trains = self.handler.is_training_call(_listed(inputs), seeds) and not creates_graph
-        plain = isinstance(inputs, Tensor | list | tuple)
-        return self._pass(_listed(outputs), run, _listed(inputs)) if trains and plain else run()
+            learnt = self.handler.may_be_learnt(wrt)
+            trains = learnt and not creates_graph and not any(map(self.handler.is_junk, seeds))
+        if not isinstance(inputs, Tensor | list | tuple) or (learnt and not trains):
+            return run()
+        if trains:
+            return self._pass(roots, seeds, run, wrt)
+        grads = None
+        try:
+            return (grads := run())
+        finally:
+            self.tell(self.handler.inputs_asked, roots, wrt, grads)
 
     @contextmanager
     def unseen_backward(self) -> Iterator[None]:
@@ -195,9 +215,15 @@ class Interceptor:
             return True
         return private.backward_is_running() or not self.trainer.claim() or self.in_backward
 
-    def _pass(self, roots: list[Tensor], run: Callable[[], Any], wrt: list[Tensor] | None) -> Any:
+    def _pass(
+        self,
+        roots: list[Tensor],
+        seeds: list[Tensor],
+        run: Callable[[], Any],
+        wrt: list[Tensor] | None,
+    ) -> Any:
         scaler = self._scaler or next(filter(None, map(self._scaled.get, roots)), None)
-        call, self._scaler = BackwardCall(roots, scaler), None
+        call, self._scaler = BackwardCall(roots, scaler, seeds=seeds), None
         with self.trainer, self.handler.backward(call):
             self.in_backward = True
             try:
@@ -215,30 +241,21 @@ class Interceptor:
             original(optimizer, param_group)
         finally:  # by now, torch has made a list of the parameters
             given = param_group.get("params") if isinstance(param_group, dict) else None
-            self._tell(self.handler.optimizer_given, optimizer, _listed(given))
-
-    def _scheduler(self, original: Any, /, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        original(scheduler, *args, **kwargs)
-        self._tell(self.handler.scheduler_made, scheduler.optimizer)
+            self.tell(self.handler.optimizer_given, optimizer, _listed(given))
 
     def _zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
         ours = self.trainer.claim()
         original(owner, *args, **kwargs)
         if ours and self.handler.following and not self.in_backward:
-            self._tell(self.handler.gradients_cleared, owner)
+            self.tell(self.handler.gradients_cleared, owner)
 
     def _scaler_made(self, stack: ExitStack, original: Any, /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         self._cover_scalers(stack, torch.amp.GradScaler)
 
     def _cover_scalers(self, stack: ExitStack, kind: Any) -> None:
-        """A subclass may have a `scale` of its own, as FSDP's has."""
-        for name, handler in (("scale", self._scale), ("step", self._scaler_step)):
-            if name in vars(kind) and (kind, name) not in self._covered:
-                self._covered.add((kind, name))
-                stack.enter_context(patched(kind, name, self._wrap(vars(kind)[name], handler)))
-        for subclass in kind.__subclasses__():
-            self._cover_scalers(stack, subclass)
+        self.cover(stack, kind, "scale", self._scale)
+        self.cover(stack, kind, "step", self._scaler_step)
 
     def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler = scaler if scaler.is_enabled() else None
@@ -254,7 +271,7 @@ class Interceptor:
         result = original(scaler, optimizer, *args, **kwargs)
         if updates == self._updates:  # a skipped step fires no hook
             self._updates += 1
-            self._tell(self.handler.update_ends, optimizer, True)
+            self.tell(self.handler.update_ends, optimizer, True)
         return result
 
     def _step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -272,13 +289,13 @@ class Interceptor:
         if args[1:] and _takes_closure_first(optimizer):
             closure = args[1]
         if not callable(closure):
-            self._tell(self.handler.gradients_used, optimizer)
+            self.tell(self.handler.gradients_used, optimizer)
             return None
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             self.recorder.tracer.muted = False
             loss = closure(*args, **kwargs)
-            self._tell(self.handler.gradients_used, optimizer)
+            self.tell(self.handler.gradients_used, optimizer)
             self.recorder.tracer.muted = True
             return loss
 
@@ -289,7 +306,7 @@ class Interceptor:
     def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.active and self.updating and self.updating.pop() and not self.updating:
             self.recorder.tracer.muted = False
-            self._tell(self.handler.update_ends, optimizer)
+            self.tell(self.handler.update_ends, optimizer)
 
     def _compile(self, original: Any, /, model: Any = None, **options: Any) -> Any:
         """Compiled code must not meet the tracer: it would compile differently, or not at all."""
@@ -305,7 +322,7 @@ class Interceptor:
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not self.active or self.in_compiled:
                 return target(*args, **kwargs)
-            self._tell(self.handler.calls_compiled, model, args, kwargs)
+            self.tell(self.handler.calls_compiled, model, args, kwargs)
             with self._aside():
                 result = target(*args, **kwargs)
             if self.recorder.on:

@@ -9,13 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradcli.facts import ops
 from gradcli.facts.events import Backward
 from gradcli.facts.trace import Trace, Value, differentiated, reach
 from gradcli.loop.changes import stamp
 from gradcli.loop.intercept import BackwardCall
 from gradcli.loop.registry import Member, Registry
 from gradcli.runtime import private, sites
+from gradcli.runtime.contents import readable
 
+SAME_NUMBERS = ops.KEEPS_NUMBERS | ops.ALIASES
 REMEMBERED = 3  # backward passes: a GAN's generator runs two before its own
 
 
@@ -74,6 +77,10 @@ class Measurer:
             if grad is not None and call.has_graph and before.stamps.get(key) != stamp(grad)
         }
         scale = private.loss_scale(call.scaler) if call.scaler else None
+        seeds: list[float] = []
+        for seed in call.seeds[:1]:
+            if seed.numel() == 1 and readable(seed) and not seed.is_complex():
+                self.recorder.tracer.readings.add(seed.detach().view(()), seeds.extend)
         loss, factor, stats = self.recorder.read(call.roots, fresh, scale)
         loss = call.earlier_loss or (loss and loss / (factor or 1.0))
 
@@ -106,9 +113,17 @@ class Measurer:
             m.learnable for m in members if call.returned is not None or id(m.twin) in in_graph
         ]
         kept = bool(call.roots) and call.returned is None and not self.used_up
-        return Backward(
-            trace, rows, sites.loop_call(), factor if call.scaler else None, kept, unasked
-        )
+        event = Backward(trace, rows, sites.loop_call(), factor if call.scaler else None, kept)
+        event.unasked, event.seed = unasked, next(iter(seeds), None) if call.seeds else 1.0
+        event.self_seeded = any(map(self._seeds_itself, call.roots, call.seeds))
+        return event
+
+    def _seeds_itself(self, root: Tensor, seed: Tensor) -> bool:
+        """Not a vector of residuals, for which that gives the gradient of its squared norm."""
+        value, given = map(self.recorder.tracer.known.get, (root, seed))
+        copies = reach(filter(None, [given]), lambda v: v.sources[:1] * (v.kind in SAME_NUMBERS))
+        is_loss = root.numel() == 1 or bool(value and value.kind in ops.LOSSES)
+        return is_loss and (seed is root or value in copies)
 
     def _widen(self, trace: Trace) -> None:
         """Take in the earlier forward passes that this backward belongs to; not the set-up."""

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -18,16 +18,21 @@ from torch.optim import Optimizer
 from gradcli.facts import events, ops
 from gradcli.facts.events import Learnable
 from gradcli.facts.stacks import Stack
+from gradcli.loop.adjustments import Adjustments
 from gradcli.loop.changes import Changes
 from gradcli.loop.finite import FiniteCheck
+from gradcli.loop.inputs import input_gradient
 from gradcli.loop.intercept import BackwardCall, Interceptor
 from gradcli.loop.measure import Before, Measurer
 from gradcli.loop.misuse import Misuse
+from gradcli.loop.movement import Movement
 from gradcli.loop.registry import Member, Registry, held_by
 from gradcli.runtime import accelerator, nest, sites
 from gradcli.runtime.contents import read_has_nan, read_total
 from gradcli.runtime.stats import measure
 from gradcli.trace.recorder import Recorder
+
+MOST_INPUT_CALLS = 100
 
 
 class Listener(Protocol):
@@ -54,10 +59,14 @@ class Observer:
         self.troubles: dict[str, None] = {}  # of the device
         self.misuse = Misuse(self.registry, listener.hear)
         self.interceptor = Interceptor(self)
+        self.movement = Movement(self.readings)
         self.following = True  # the last backward pass was measured
         self.compiled_call: tuple[nn.Module, Any] | None = None  # the first, with its arguments
         self.in_thread = False  # it trains in another thread than the traced one
         self._tracing = True
+        self._saw_backward = False
+        self._inputs_measured = 0
+        self._edited: dict[Learnable, Stack] = {}  # gradients, by hand, since the last backward
         self._finite = True  # the last backward pass was
         self._scaler: Any = None  # of the last backward pass
         self._unapplied: set[Learnable] = set()  # fed by some backward since their last update
@@ -72,7 +81,7 @@ class Observer:
             abandon = weakref.WeakMethod(self._abandon)  # the handler can never be removed
             os.register_at_fork(after_in_child=lambda: (abandon() or (lambda: None))())
         self.recorder.begin(probed=True)
-        with self.interceptor.installed(), self.recorder.tracing():
+        with self.interceptor.installed(), Adjustments(self).installed(), self.recorder.tracing():
             yield
 
     def _abandon(self) -> None:
@@ -88,7 +97,7 @@ class Observer:
         """Returns the trained tensors that hold NaN."""
         found: dict[Learnable, list[bool]] = {}
         with self.recorder.tracer.guard:
-            self._look()
+            self.look()
             for learnable, seen in self.changes.seen.items():
                 if (tensor := seen.tensor()) is not None:
                     read_has_nan(self.readings, tensor, partial(found.__setitem__, learnable))
@@ -99,24 +108,31 @@ class Observer:
     def _measuring(self) -> bool:
         return self.recorder.on or self.listener.measures()
 
-    def _look(
-        self, among: Collection[Learnable] | None = None, call: Stack = ()
-    ) -> list[Learnable]:
+    def look(self, among: Collection[Learnable] | None = None, call: Stack = ()) -> list[Learnable]:
         """Tell what has changed, after the `zero_grad` at `call` if any. Returns the rewritten."""
         found, hear = self.changes.look(among), self.listener.hear
         if found.gone:
             hear(events.Gone(found.gone))
         if found.rewritten:
+            self._edited |= dict.fromkeys(found.rewritten, self.misuse.last_touched)
             hear(events.Rewrite(found.rewritten))
         if found.moved:
-            hear(events.Write(found.moved))
-        if found.cleared or (among is not None and len(found.gone) == len(among)):
+            written = (self.changes.seen[each].tensor() for each in found.moved)
+            hear(events.Write(found.moved, self._written_at(written)))
+        if call or found.cleared or (among is not None and len(found.gone) == len(among)):
             hear(events.Clear(found.cleared, call or self.misuse.last_touched, by_hand=not call))
         return found.rewritten
 
+    def _written_at(self, tensors: Iterable[Tensor | None]) -> Stack:
+        """Where the script has last written to any of these, if that was traced."""
+        tracer = self.recorder.tracer
+        values = (tracer.known.get(tensor) for tensor in tensors if tensor is not None)
+        writes = (v.memory.writes[-1] for v in values if v and v.memory and v.memory.writes)
+        return next((write.stack for write in writes if write.time >= tracer.start), ())
+
     @contextmanager
     def backward(self, call: BackwardCall) -> Iterator[None]:
-        before = None
+        before, self._saw_backward = None, True
         with self.recorder.tracer.guard:
             before = self._before_backward(call) if self.interceptor.active else None
         try:
@@ -134,9 +150,9 @@ class Observer:
     def _before_backward(self, call: BackwardCall) -> Before | None:
         before, feeds = None, set()
         if self.following:
-            self._look()
+            self.look()
         elif self._served is None:
-            self._look(self.changes.sample())
+            self.look(self.changes.sample())
         if self._measuring:
             before = self._prepare(call)
             reached = filter(None, map(self.registry.learnables.get, before.leaves))
@@ -145,7 +161,7 @@ class Observer:
         if not self._measuring:  # a new step may have begun
             return None
         if not self.following:
-            self._look()
+            self.look()
         before = before or self._prepare(call)
         if before.traced:
             self.listener.backward_comes(call, before.members)
@@ -158,7 +174,7 @@ class Observer:
 
     def _after_backward(self, call: BackwardCall, before: Before | None) -> None:
         self.checker.count_pass()
-        self._scaler = call.scaler
+        self._scaler, self._edited = call.scaler, {}
         event: events.Backward | events.Gap | None = None
         if call.error and (trouble := accelerator.trouble(call.error)):
             self.troubles[f"in a backward pass, {trouble.message}; {trouble.help}"] = None
@@ -196,14 +212,23 @@ class Observer:
         self._finite = gap.finite
         return gap
 
-    def is_training_call(self, wrt: list[Tensor], seeds: list[Tensor]) -> bool:
+    def may_be_learnt(self, wrt: list[Tensor]) -> bool:
         """`autograd.grad` trains when it is taken with respect to parameters, not to an input."""
-        trains = self.registry.may_be_learnt(wrt)
-        for tensor in () if trains else wrt:
+        learnt = self.registry.may_be_learnt(wrt)
+        for tensor in () if learnt else wrt:
             self.registry.probed[tensor] = True
-        return trains and not any(map(self._is_junk, seeds))
+        return learnt
 
-    def _is_junk(self, seed: Tensor) -> bool:
+    def inputs_asked(self, roots: list[Tensor], wrt: list[Tensor], grads: Any) -> None:
+        """Once a script trains, only a gradient that did not come is worth a look."""
+        lacking = grads is None or any(grad is None for grad in grads)
+        if self.recorder.on and not self.recorder.tracer.exhausted:
+            self._inputs_measured += 1
+            first = not self.changes.seen and self._inputs_measured <= MOST_INPUT_CALLS
+            if lacking or first:
+                self.listener.hear(input_gradient(self.recorder, roots, wrt, grads))
+
+    def is_junk(self, seed: Tensor) -> bool:
         """torch warms a graph up with uninitialised seeds, and throws the gradients away."""
         value, sums = self.recorder.tracer.known.get(seed), list[float]()
         if value and value.op in ops.UNINITIALISED:
@@ -220,10 +245,6 @@ class Observer:
             if not tensor.is_leaf:
                 self.misuse.empty_read(tensor, sites.here())
 
-    def scheduler_made(self, optimizer: Optimizer) -> None:
-        info = self.registry.info_of(optimizer)
-        info.scheduler = info.scheduler or sites.here()
-
     def calls_compiled(self, model: Any, args: Any, kwargs: Any) -> None:
         """Keep what it takes to run a compiled model again, eagerly, once the script is over."""
         self.measurer.compiled = True
@@ -235,7 +256,7 @@ class Observer:
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
         if isinstance(owner, Optimizer):
             self.listener.hear(events.OptimizerMade(self.registry.info_of(owner)))
-        self._look(call=sites.loop_call())
+        self.look(call=sites.loop_call())
 
     def gradients_used(self, optimizer: Optimizer) -> None:
         info = self.registry.info_of(optimizer)
@@ -247,7 +268,9 @@ class Observer:
             else:
                 self.checker.include(grads.values())
             return
-        if self.checker.unchecked or (self._served and info in self._served):
+        if not self._saw_backward and any(each.grad is not None for each in held_by(optimizer)):
+            self._take_as_backward()
+        elif self.checker.unchecked or (self._served and info in self._served):
             self._check_late()
         rates = {}
         if self.following:
@@ -259,9 +282,21 @@ class Observer:
                 of_group[number] = [math.nan if rate is None or isinstance(rate, Tensor) else rate]
                 if isinstance(rate, Tensor):
                     self.readings.add(rate.detach().view(()), partial(of_group.__setitem__, number))
-            self._note_assigned({each: tensor for each, (tensor, _) in held.items()}, self._look())
+            self._note_assigned({each: tensor for each, (tensor, _) in held.items()}, self.look())
             rates = {each: float(of_group[number][0]) for each, (_, number) in held.items()}
-        self.listener.hear(events.Apply(info, rates))
+        plain = (group.get("lr") for group in optimizer.param_groups)
+        known = rates.values() or [rate for rate in plain if isinstance(rate, int | float)]
+        highest = max((rate for rate in known if not math.isnan(rate)), default=None)
+        self.listener.hear(events.Apply(info, rates, highest))
+        for learnable in rates.keys() & self._edited.keys():
+            self.movement.note_mask(learnable, held[learnable][0], self._edited[learnable])
+
+    def _take_as_backward(self) -> None:
+        """The script fills `.grad` itself, as from `torch.func.grad`."""
+        with self.recorder.tracer.guard:
+            self.listener.hear(events.BackwardStarts())
+            before = Before(self.registry.take(())) if self._measuring else None
+            self._after_backward(BackwardCall([]), before)
 
     def _check_late(self) -> None:
         """An update has come sooner than usual, or with gradients that no seen backward made."""
@@ -293,9 +328,17 @@ class Observer:
         self._served = {*(self._served or ()), info}
         if self.following or self.recorder.on:
             event.stack, event.holds = sites.loop_call(), self.registry.holdings(optimizer).keys()
+            event.name = type(optimizer).__name__
+            event.stateful = any(map(_remembers, optimizer.state.values()))
             self._unapplied.difference_update(event.holds)
             if not (self.interceptor.in_backward or skipped):
                 event.moved = self.changes.look(event.holds).moved
             for tensor in held_by(optimizer) if self.recorder.on else ():
                 self.recorder.tracer.note_write(tensor, "optimizer.step", event.stack)
         (self._postponed.append if self.interceptor.in_backward else self.listener.hear)(event)
+
+
+def _remembers(state: Any) -> bool:
+    """Whether an optimizer keeps more of a parameter than a count of its steps."""
+    kept = state.items() if isinstance(state, dict) else ()
+    return any(isinstance(value, Tensor) and key != "step" for key, value in kept)

@@ -18,6 +18,7 @@ from gradcli.report.names import joined
 from gradcli.runtime import inventory, private, sites
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.inventory import Entry
+from gradcli.trace.freezes import vain_freeze
 from gradcli.trace.recorder import Recorder
 
 
@@ -137,6 +138,9 @@ class Registry:
                 members[key] = self._member(Entry(name, tensor), None, None)
         for key, member in members.items():
             member.learnable.optimizers = holders.get(key, [])
+            member.learnable.vain_freeze = member.learnable.vain_freeze or vain_freeze(
+                member.entry, self.recorder.origins
+            )
             member.learnable.probed = bool(self.probed.get(member.tensor))
         return list(members.values())
 

@@ -15,6 +15,7 @@ from gradcli.report.model import ParameterRow, Report, TensorRow
 
 FIGURES = ("norm", "rms", "mean", "std", "min", "max", "zeros", "nans", "infs")
 COLUMNS = ("name", "shape", "status", *FIGURES, "step", "kind", "occurrence")
+UPDATE_COLUMNS = ("lr", "update_ratio")
 TERM_COLUMNS = ("weight", "value", "cosine", "formula")
 CHANGES = (
     "name",
@@ -34,7 +35,7 @@ def report(result: Report, view: View) -> str:
         figures = [getattr(row.grad, name, None) for name in FIGURES]
         kind, occurrence = getattr(row, "kind", "parameter"), getattr(row, "occurrence", None)
         values = row.name, shape_text(row.shape), row.status, *figures, step, kind, occurrence
-        return dict(zip(COLUMNS, values))
+        return dict(zip(COLUMNS, values)) | {n: getattr(row, n, None) for n in UPDATE_COLUMNS}
 
     rows: list[dict[str, Any]] = []
     for step in result.steps:
@@ -44,7 +45,7 @@ def report(result: Report, view: View) -> str:
             vars(term) | {"norm": term.grad_norm, "step": step.step, "kind": "term"}
             for term in step.terms
         ]
-    columns = COLUMNS + TERM_COLUMNS * any(step.terms for step in result.steps)
+    columns = COLUMNS + UPDATE_COLUMNS + TERM_COLUMNS * any(step.terms for step in result.steps)
     return _csv([columns, *([row.get(name) for name in columns] for row in rows)])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gradcli.render import terms, words
+from gradcli.render import outline, terms, updates, words
 from gradcli.render.view import View, zero_share
 from gradcli.report.compare import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
@@ -111,12 +111,14 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
             zero_share(row),
             None,
         ]
-        return [" = ".join([name, *row.aliases]), *rest], keys
+        cells = [" = ".join([name, *row.aliases]), *rest, *updates.wide_cells(paces, row)]
+        return cells, [*keys, *paces.get(row.name, updates.Pace())[:2]]
 
     def tensor(row: TensorRow) -> tuple[list[str], list[Any]]:
         cells = [*words.tensor_cells(row), row.status, " ".join(words.remarks([row]))]
         return cells, [None, row.occurrence, None, math.prod(row.shape), row.norm, None, None]
 
+    paces = updates.paces(result)
     step = result.applied_steps[-1] if result.steps else None
     columns = (*words.TENSOR_COLUMNS, "notes")
     return {
@@ -127,6 +129,10 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
         "notes": [f"skipped: {note}" for note in result.skipped],
         "findings": {"Findings": result.findings},
         "tables": {
+            "One step": _table(
+                outline.COLUMNS,
+                [(outline.cells(call), [None, call.per_step, None, None]) for call in result.loop],
+            ),
             "Terms of the loss": _table(
                 terms.WIDE_COLUMNS,
                 [
@@ -135,7 +141,7 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
                 ],
             ),
             "Parameters": _table(
-                words.COLUMNS,
+                words.COLUMNS + updates.COLUMNS * bool(paces),
                 [parameter(row) for row in view.rows(step.parameters if step else [])],
             ),
             "Watched tensors": _table(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gradcli.render import terms, words
+from gradcli.render import outline, terms, updates, words
 from gradcli.render.view import View
 from gradcli.report.compare import Comparison
 from gradcli.report.model import Finding, Report
@@ -17,7 +17,10 @@ def report(result: Report, view: View) -> str:
     blocks += map(_finding, result.findings)
     if result.steps and not view.brief:
         step = result.applied_steps[-1]
-        blocks.append(_table(words.COLUMNS, map(words.cells, view.rows(step.parameters))))
+        blocks.append(_table(outline.COLUMNS, map(outline.cells, result.loop)))
+        paces = updates.paces(result)
+        rows = (words.cells(r) + updates.wide_cells(paces, r) for r in view.rows(step.parameters))
+        blocks.append(_table(words.COLUMNS + updates.COLUMNS * bool(paces), rows))
         rows = ([*words.tensor_cells(row), row.reason or row.status] for row in step.tensors)
         blocks.append(_table(words.TENSOR_COLUMNS, rows))
         blocks.append(_table(terms.WIDE_COLUMNS, terms.wide_cells(result)))

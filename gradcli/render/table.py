@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradcli.errors import shape_text
-from gradcli.render import terms, words
+from gradcli.render import outline, terms, updates, words
 from gradcli.render.terminal import Cell, Page, level, log_span, sparkline
 from gradcli.render.view import View
 from gradcli.report.compare import Comparison
@@ -16,6 +16,7 @@ from gradcli.report.model import Finding, Location, Report, TensorRow
 
 BAR_WIDTH = 8
 TREND_WIDTH = 8
+WIDE = 100
 STYLES = {
     "error": "bold red",
     "warning": "bold yellow",
@@ -38,6 +39,7 @@ def report(result: Report, view: View) -> str:
         for key, text in header.items():
             page.paragraph((key.ljust(max(map(len, header)) + 2), "dim"), text)
         if result.steps:
+            outline.add_to(page, result)
             _parameters(page, result)
             _watched(page, result)
             _values(page, result)
@@ -90,6 +92,7 @@ def _parameters(page: Page, result: Report) -> None:
         for step in result.applied_steps
     ]
     span = log_span((row.grad.rms for row in rows if row.grad), least=3)
+    paces = {} if view.depth else updates.paces(result)
     body: list[list[Cell]] = []
     for row in rows:
         *figures, status = words.cells(row)
@@ -98,12 +101,20 @@ def _parameters(page: Page, result: Report) -> None:
             picture = sparkline([norms.get(row.name) for norms in history], TREND_WIDTH)
         else:
             picture = "▇" * (1 + level(rms, span, BAR_WIDTH)) if rms and math.isfinite(rms) else ""
-        body.append([*figures, (status, STYLES[status]), (picture, "cyan")])
-    titles = [*words.COLUMNS, "trend" if len(history) > 1 else "log rms"]
+        mark = status, STYLES[status]
+        if paces:
+            pace = paces.get(row.name, updates.Pace())
+            figures += pace.cells
+            mark = (pace.remark, "yellow") if pace.remark and status == "ok" else mark
+        body.append([*figures, mark, (picture, "cyan")])
+    titles = [*words.COLUMNS[:-1], *updates.COLUMNS * bool(paces), "status"]
+    titles.append("trend" if len(history) > 1 else "log rms")
     if view.depth:
         titles[:2] = "module", "elements"
     page.gap()
-    page.table(titles, body, right=(2, 3, 4))
+    if paces and view.width and view.width < WIDE:  # no room for the RMS
+        titles, body = [*titles[:3], *titles[4:]], [[*row[:3], *row[4:]] for row in body]
+    page.table(titles, body, right=range(2, len(titles) - 2))
     for row in rows:
         if row.aliases:
             page.paragraph(("tied: ", "dim"), " = ".join([row.name, *row.aliases]))

@@ -22,6 +22,7 @@ from gradcli.runtime import nest, private
 STEPS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10)
 """A ReLU needs a step so small that it crosses no kink, and a rough loss one that is no smaller."""
 
+OTHER_OPS = "its forward pass runs other ops each time"
 WIDER = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], torch.float64)
 WIDER[torch.complex64] = torch.complex128
 
@@ -51,7 +52,9 @@ class _Holding(TorchFunctionMode):
             return result
         if self.replaying is None:
             self.held.append(_copied(made))
-        held = self.held[-1] if self.replaying is None else next(self.replaying)
+        held = self.held[-1] if self.replaying is None else next(self.replaying, self)
+        if held is self:
+            raise ValueError(OTHER_OPS)
         if not writes:
             return _copied(held)
         made.data.copy_(held)
@@ -115,7 +118,7 @@ def disagreeing_slopes(
                 with mode:
                     loss = loss_of()
                 if mode.replaying is not None and next(mode.replaying, mode) is not mode:
-                    raise ValueError("its forward pass runs other ops each time")
+                    raise ValueError(OTHER_OPS)
                 mode.replaying = iter(mode.held)
                 return loss
 

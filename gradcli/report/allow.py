@@ -1,8 +1,9 @@
-"""Which findings a user has accepted."""
+"""Which findings a user has accepted, and what the user expects."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradcli.errors import listing
 from gradcli.report.names import matches
@@ -20,3 +21,11 @@ class Allowance:
     def covers(self, code: str, names: list[str]) -> bool:
         named = self.parameters is None or any(matches(name, self.parameters) for name in names)
         return named and self.code in (None, code)
+
+
+class Expectation(NamedTuple):
+    kind: str  # `trains` or `frozen`
+    glob: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}={self.glob}"

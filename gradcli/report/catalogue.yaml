@@ -417,7 +417,8 @@ stale-gradient:
   summary: "a gradient that was already applied is applied again"
   explanation: >-
     `backward()` adds to `.grad`. Unless it is cleared after an update, each step applies the
-    sum of all gradients so far. Accumulating several passes before one update is fine.
+    sum of all gradients so far. Accumulating several passes before one update is fine. Two
+    updates with no backward pass between them apply one gradient twice.
   help: >-
     call the optimizer's `zero_grad()` after each update, and inside the closure if there is one
   command: gradcli run example.py
@@ -447,12 +448,74 @@ cleared-before-step:
           optimizer.step()
     +     optimizer.zero_grad()
 
+loop-order:
+  severity: warning
+  summary: "a call of the training loop comes at the wrong moment"
+  explanation: >-
+    A clip runs before backward, after the step, on scaled gradients, on each micro-batch, with a
+    limit of 0, or on nothing that is then stepped. Or an optimizer with state is rebuilt for every
+    step, or a backward is seeded with the loss itself. Clipping each sample's gradient apart is fine.
+  help: >-
+    the order is backward, unscale, clip, step, clear
+  command: gradcli run --fail-on warning example.py
+  example: |2
+      model = nn.Linear(8, 1)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      for _ in range(5):
+          optimizer.zero_grad()
+    -     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+          model(torch.randn(4, 8)).square().mean().backward()
+    +     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+          optimizer.step()
+
+unintended-update:
+  severity: warning
+  summary: "weights move that should not, or by another optimizer's loss"
+  explanation: >-
+    Momentum or weight decay moves what was frozen or masked, a freeze freezes nothing, or an update
+    includes what another optimizer's loss left in `.grad`. It is an error under `--expect frozen`.
+  help: >-
+    call `.requires_grad_(False)` before the optimizer is made
+  command: gradcli run --fail-on warning example.py
+  example: |2
+      model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    - model[0].requires_grad = False
+    + model[0].requires_grad_(False)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      for _ in range(5):
+          optimizer.zero_grad()
+          model(torch.randn(4, 8)).square().mean().backward()
+          optimizer.step()
+
+graph-retained:
+  severity: warning
+  summary: "the graphs of finished steps stay alive"
+  explanation: >-
+    A tensor with history keeps its graph. A running total or a list of such tensors makes memory
+    grow with every step. It is found in the traced steps, once the number has grown six times in
+    a row; a window of the latest few is no finding.
+  help: >-
+    keep `.item()` or `.detach()` of it
+  command: gradcli run --fail-on warning example.py
+  example: |2
+      model = nn.Linear(8, 1)
+      optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+      total = 0
+      for _ in range(10):
+          optimizer.zero_grad()
+          loss = model(torch.randn(4, 8)).square().mean()
+          loss.backward()
+          optimizer.step()
+    -     total += loss
+    +     total += loss.item()
+
 no-update:
   severity: warning
   summary: "weights get gradients and never move"
   explanation: >-
     The optimizer is never stepped, the learning rate stays 0, or each update is too small for
-    the weights' dtype. The finding points at the likeliest line.
+    the weights' dtype. So it is when a schedule takes the rate below a thousandth of its peak
+    for more than half of the run. The finding points at the likeliest line.
   help: >-
     call `optimizer.step()` after `backward()`
   command: gradcli run --fail-on warning example.py

@@ -26,6 +26,7 @@ OMITTED_WHEN_EMPTY = {
     "overflowed",
     "terms",
     "note",
+    "loop",
 }
 
 

@@ -65,6 +65,8 @@ class ParameterRow:
     aliases: list[str] = field(default_factory=list)
     shard: bool = False
     """The figures cover only a part of a sharded gradient."""
+    update_ratio: float | None = None  # the norm of the step's change, over the weight's before it
+    lr: float | None = None
 
     @property
     def norm(self) -> float | None:
@@ -132,6 +134,24 @@ class Finding:
     spec: str = ""  # set where one report covers several specs
 
 
+CallKind = Literal["backward", "unscale", "clip", "update", "clear", "schedule"]
+
+
+@dataclass
+class Call:
+    """A call site of the training step."""
+
+    kind: CallKind
+    location: Location | None
+    per_step: float = 0.0
+    name: str = ""  # of an optimizer or a scheduler; of a clip, `norm` or `value`
+    parameters: int | None = None
+    weight: float | None = None  # the factor on a backward's whole loss
+    limit: float | None = None
+    active: float | None = None  # the share of clips that changed the gradient
+    lr: list[float] | None = None  # the first and the last
+
+
 @dataclass
 class Report:
     source: dict[str, Any]
@@ -141,6 +161,7 @@ class Report:
     complete: bool = True
     """False where nothing was checked or an observer failed; such a report passes no gate."""
     backward_raised: bool = False
+    loop: list[Call] = field(default_factory=list)
 
     @property
     def applied_steps(self) -> list[Step]:

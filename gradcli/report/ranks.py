@@ -32,6 +32,7 @@ def merge(reports: dict[int, Report], size: int) -> Report:
         list(dict.fromkeys(note for report in reports.values() for note in report.skipped)),
         complete=all(report.complete for report in reports.values()),
         backward_raised=any(report.backward_raised for report in reports.values()),
+        loop=first.loop,
     )
 
 

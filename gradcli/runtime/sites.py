@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
 import site
@@ -101,3 +102,12 @@ def called_directly(or_by_a_module: bool = False) -> bool:
     """The running op was called by the user's code, not by a layer or helper of torch's."""
     thin = THIN_FILES + ("module.py", "loss.py") * or_by_a_module
     return all(frame.f_code.co_filename.endswith(thin) for frame in torch_frames())
+
+
+def line_matching(pattern: str, near: Stack) -> Stack:
+    """For what no observer sees: the first such line in the user's files on a stack."""
+    for file in dict.fromkeys(frame.file for frame in near if not frame.library):
+        for number, line in enumerate(linecache.getlines(file), 1):
+            if re.search(pattern, line.partition("#")[0]):
+                return (Frame(file, number),)
+    return ()

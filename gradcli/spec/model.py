@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from gradcli.report.allow import Allowance
+from gradcli.report.allow import Allowance, Expectation
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Spec:
     verify: bool = False
     terms: bool = False
     allow: list[Allowance] = field(default_factory=list)
+    expect: list[Expectation] = field(default_factory=list)
     lines: dict[str, str] = field(default_factory=dict, compare=False)
     """Where each key stands in the spec file, for errors that only show at load time."""
 
@@ -76,6 +77,7 @@ class Spec:
         """The spec as plain data that parses back to an equal one."""
         data = {key: getattr(self, key) for key in KEYS}
         data["allow"] = [_given(allowance) for allowance in self.allow]
+        data["expect"] = list(map(str, self.expect))
         for key in ("inputs", "target", "grad_output"):
             data[key] = _input_data(data[key])
         return {key: value for key, value in data.items() if value not in (None, [], {})}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradcli.errors import GradcliError, suggest
-from gradcli.report.allow import Allowance
+from gradcli.report.allow import Allowance, Expectation
 from gradcli.report.catalogue import catalogue
 from gradcli.spec.inputs import parse_input, parse_inputs
 from gradcli.spec.model import KEYS, Spec
@@ -47,7 +47,7 @@ def build_spec(path: Path | None, flags: dict[str, Any]) -> Spec:
     for key, value in given.items():
         if key in values and key in ("args", "optimizer"):
             value = _merged(values[key], value)
-        elif key in values and key in ("watch", "allow"):
+        elif key in values and key in ("watch", "allow", "expect"):
             value = values[key] + value
         values[key] = value
     if "model" not in values:
@@ -176,6 +176,20 @@ def parse_allowance(item: Item) -> Allowance:
     return allowance
 
 
+def _expectations(item: Item) -> list[Expectation]:
+    """`trains=GLOB`, a mapping of the same, or a list of either."""
+    kinds = ("trains", "frozen")
+    if isinstance(item.value, dict):
+        entries = item.entries(kinds).items()
+        return [Expectation(kind, glob.text()) for kind, globs in entries for glob in globs.each()]
+    if isinstance(item.value, list):
+        return [expectation for entry in item.each() for expectation in _expectations(entry)]
+    kind, _, glob = (part.strip() for part in item.text().partition("="))
+    if kind.lower() not in kinds or not glob:
+        raise item.expected("trains=GLOB or frozen=GLOB")
+    return [Expectation(kind.lower(), glob)]
+
+
 READERS: dict[str, Callable[[Item], Any]] = {
     "model": _model,
     "args": lambda item: {key: entry.value for key, entry in item.entries().items()},
@@ -200,6 +214,7 @@ READERS: dict[str, Callable[[Item], Any]] = {
     "verify": Item.truth,
     "terms": Item.truth,
     "allow": lambda item: [parse_allowance(entry) for entry in item.each()],
+    "expect": _expectations,
 }
 
 

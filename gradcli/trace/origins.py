@@ -39,14 +39,14 @@ class Origins:
     def homes(self, entry: Entry) -> list[tuple[str, Stack]]:
         """Where each link above a tensor was set; from the source if that happened unobserved."""
         return [
-            (path, self._setting(owner, name)[0] or _in_source(type(owner), name))
+            (path, self.setting(owner, name)[0] or _in_source(type(owner), name))
             for path, owner, name in entry.lineage
         ]
 
     def built_in_forward(self, entry: Entry) -> bool:
-        return any(self._setting(owner, name)[1] for _, owner, name in entry.lineage)
+        return any(self.setting(owner, name)[1] for _, owner, name in entry.lineage)
 
-    def _setting(self, module: nn.Module, name: str) -> tuple[Stack, bool]:
+    def setting(self, module: nn.Module, name: str) -> tuple[Stack, bool]:
         return (self._modules.get(module) or {}).get(name, ((), False))
 
     @contextmanager
@@ -71,6 +71,8 @@ class Origins:
             elif len(args) > 1 and not isinstance(args[1], int | float | str | None):
                 self.add(module)[args[0]] = _place(module)
                 self.changes += isinstance(args[1], nn.Module | nn.Parameter)
+            elif len(args) > 1 and args[1] is False and "grad" in args[0]:  # a freeze in vain?
+                self.add(module)[args[0]] = _place(module)
 
         # torch.compile tells Module's methods apart by their code objects.
         wrapper.__code__ = wrapper.__code__.replace()  # type: ignore[attr-defined]

@@ -16,4 +16,9 @@ def check(timeline: Timeline) -> list[Cause]:
             found.append(
                 (history.name, stale if history.of.optimizers else stale.plus("stale.by-hand"))
             )
+        elif history.stepped_twice:
+            step, stack, _ = history.stepped_twice
+            found.append(
+                (history.name, cause("stale-gradient", "stale.twice", at=stack, step=step))
+            )
     return merged(found)

@@ -1,0 +1,15 @@
+"""Graphs of finished steps that stay alive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradcli.diagnose.cause import Cause, cause
+from gradcli.diagnose.timeline import Timeline
+
+
+def check(timeline: Timeline) -> Iterator[Cause]:
+    if timeline.retained and timeline.retained[1].steps:
+        step, kept = timeline.retained
+        reason = "retained.chained" if kept.chained else "retained.collected"
+        yield cause("graph-retained", reason, at=kept.stack, step=step, steps=kept.steps)

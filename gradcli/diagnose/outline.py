@@ -1,0 +1,129 @@
+"""The training step, written out: a row for each of its calls, in the order in which they run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from gradcli.diagnose.passes.flow import Flow
+from gradcli.diagnose.passes.terms import factored
+from gradcli.facts import events
+from gradcli.facts.stacks import Stack, location, site
+from gradcli.report.model import Call, CallKind
+
+MOST_CALLS, MOST_IN_A_STEP = 40, 100_000
+IN_EVERY_STEP = ("clip", "schedule")
+"""These are counted in all steps, and the others in the measured ones."""
+
+
+@dataclass
+class _Tally:
+    row: Call
+    calls: int = 0
+    early: bool = False  # it was called before the first backward pass
+    judged: int = 0  # clips of which it is known whether they changed anything
+    changed: int = 0
+
+
+class Outline:
+    def __init__(self) -> None:
+        self._tallies: dict[Hashable, _Tally] = {}
+        self._begun = self._in_gap = self._had_gap = False
+        self._steps = self._measured = 0
+        self._called: list[_Tally] = []  # in the present step
+        self._rows: dict[events.OptimizerInfo, Call] = {}
+        self._by_hand: dict[CallKind, Stack] = {}  # an untraced step does not show the line
+
+    def step_ends(self) -> None:
+        """Only a step that was measured throughout counts toward the calls of such steps."""
+        self._steps += 1
+        self._measured += not self._had_gap
+        for tally in self._called:
+            tally.calls += not self._had_gap
+        self._called, self._had_gap = [], False
+
+    def rows(self) -> list[Call]:
+        rows = []
+        for tally in self._tallies.values():
+            total = self._steps if tally.row.kind in IN_EVERY_STEP else self._measured
+            # A call that precedes a step's backward counts with the step before, if there is one.
+            calls = tally.calls + tally.early * (total == self._steps or not self._in_gap)
+            if total and (tally.calls or (calls and total == 1)):
+                active = tally.changed / tally.judged if tally.judged else None
+                rows.append(replace(tally.row, per_step=calls / total, active=active))
+        return rows
+
+    def _count(
+        self, kind: CallKind, stack: Stack, parameters: int | None, name: str = "", of: Stack = ()
+    ) -> _Tally:
+        key = kind, site(stack), name, site(of)
+        if (tally := self._tallies.get(key)) is None:
+            own = tuple(frame for frame in stack if not frame.library) or stack
+            tally = _Tally(Call(kind, location(own), name=name))
+            if len(self._tallies) < MOST_CALLS:
+                self._tallies[key] = tally
+        if not self._begun:
+            tally.early = kind != "schedule"  # SequentialLR steps its first as it is built
+        elif kind in IN_EVERY_STEP:
+            tally.calls += 1
+        elif len(self._called) < MOST_IN_A_STEP:
+            self._called.append(tally)
+        if parameters is not None:
+            tally.row.parameters = max(tally.row.parameters or 0, parameters)
+        return tally
+
+    def _count_by_hand(self, kind: CallKind, stack: Stack, parameters: int) -> None:
+        stack = self._by_hand[kind] = stack or self._by_hand.get(kind, ())
+        if not self._in_gap:
+            self._count(kind, stack, parameters, "by hand")
+
+    def hear(self, event: events.Event) -> None:
+        match event:
+            case events.Apply(optimizer, _, rate) if optimizer in self._rows and rate is not None:
+                row = self._rows[optimizer]
+                row.lr = [(row.lr or [rate])[0], rate]
+            case events.Gap():
+                self._in_gap = self._had_gap = True
+            case events.Backward() if not event.trace.roots and not event.kept:  # made by hand
+                self._begun, self._in_gap = True, False
+            case events.Backward():
+                self._begun, self._in_gap = True, False
+                fed = sum(bool(row.grad) for row in event.rows.values())
+                row = self._count("backward", event.stack, fed).row
+                row.weight = _weight(event) if row.weight is None else row.weight
+            case events.Unscale(parameters, stack):
+                self._count("unscale", stack, len(parameters))
+            case events.Clip():
+                tally = self._count("clip", event.stack, event.given, event.by)
+                tally.row.limit = event.limit
+                tally.judged += event.changed is not None
+                tally.changed += bool(event.changed)
+            case events.Update(optimizer, stack) if stack:
+                moved = len(event.moved)
+                row = self._count("update", stack, moved, event.name, optimizer.created).row
+                if len(self._rows) > MOST_CALLS:
+                    self._rows.clear()
+                self._rows[optimizer] = row
+                if optimizer.rate is not None:
+                    row.lr = [(row.lr or [optimizer.rate])[0], optimizer.rate]
+            case events.Write(parameters, stack):
+                self._count_by_hand("update", stack, len(parameters))
+            case events.Clear(parameters, stack, True):
+                self._count_by_hand("clear", stack, len(parameters))
+            case events.Clear(parameters, stack):
+                self._count("clear", stack, len(parameters))
+            case events.Schedule():
+                self._count("schedule", event.stack, None, event.name)
+
+
+def _weight(event: events.Backward) -> float | None:
+    """The scalar factor on the whole loss, with its seed and without a GradScaler's scale."""
+    roots = event.trace.roots
+    if len(roots) != 1 or roots[0].size != 1 or not event.trace.values or event.seed is None:
+        return None
+    flow, root = Flow(event.trace), roots[0]
+    if event.scale is not None and root.kind == "mul":
+        root = next((source for source in root.sources if source.live), root)
+    known = [factor for _, factor in factored(flow, root) if math.isfinite(factor)]
+    return known[-1] * event.seed

@@ -1,0 +1,92 @@
+"""How far one step moves each weight, from a copy that is taken before it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradcli.facts.events import Learnable, Masked, Moved
+from gradcli.facts.stacks import Stack
+from gradcli.runtime import private
+from gradcli.runtime.contents import read_fingerprint, readable
+from gradcli.runtime.identity import IdentityMap
+from gradcli.runtime.readings import Readings
+
+ALL_AT_ONCE = 1 << 25  # elements; the weights of a larger model take turns, a quarter at a time
+PIECE = 1 << 22
+
+
+class Movement:
+    def __init__(self, readings: Readings) -> None:
+        self.readings = readings
+        self._copies: IdentityMap[Tensor, tuple[Learnable, Tensor]] = IdentityMap()
+        self._masks: dict[Learnable, tuple[Tensor, Stack]] = {}
+        self._had_their_turn: set[str] = set()
+
+    def copy(self, tensors: Mapping[Learnable, Tensor]) -> None:
+        with private.unobserved():
+            plain = {e: t for e, t in tensors.items() if readable(t) and t.layout is torch.strided}
+            room = max(ALL_AT_ONCE, sum(tensor.numel() for tensor in plain.values()) // 4)
+            plain = {each: tensor for each, tensor in plain.items() if tensor.numel() <= 2 * room}
+            if self._had_their_turn.issuperset(each.name for each in plain):
+                self._had_their_turn.clear()
+            for each in sorted(plain, key=lambda each: each.name in self._had_their_turn):
+                if plain[each].numel() <= room or not self._copies.items():
+                    room -= plain[each].numel()
+                    self._had_their_turn.add(each.name)
+                    self._copies[plain[each]] = each, plain[each].detach().clone()
+
+    def note_mask(self, learnable: Learnable, tensor: Tensor, stack: Stack) -> None:
+        """The script has edited this gradient, and an optimizer is about to take it."""
+        grad = tensor.grad if self._copies.get(tensor) else None
+        if grad is not None and grad.layout is torch.strided:
+            self._masks[learnable] = grad == 0, stack
+
+    def measure(self) -> Moved:
+        """It lets go of the copies."""
+        copies, self._copies = self._copies, IdentityMap()
+        masks, self._masks = self._masks, {}
+        sizes: dict[Learnable, list[float]] = defaultdict(list)
+        changes: dict[Learnable, list[float]] = defaultdict(list)
+        masked = {}
+        with private.unobserved(), private.autocast_off():
+            for tensor, (each, old) in copies.items():
+                new = tensor.detach()
+                if (new.shape, new.device) != (old.shape, old.device) or not readable(tensor):
+                    continue
+                for before, after in zip(
+                    old.reshape(-1).split(PIECE), new.reshape(-1).split(PIECE)
+                ):
+                    self.readings.add(_norm(before), sizes[each].extend)
+                    self.readings.add(_norm(_wide(after) - _wide(before)), changes[each].extend)
+                if each in masks:
+                    masked[each] = self._masked(*masks[each], new != old)
+        self.readings.fetch()
+        ratios = {
+            each: math.hypot(*changes[each]) / size
+            for each, parts in sizes.items()
+            if (size := math.hypot(*parts))
+        }
+        return Moved(ratios, masked)
+
+    def _masked(self, mask: Tensor, stack: Stack, changed: Tensor) -> Masked:
+        found = Masked(stack)
+        read_fingerprint(self.readings, mask.int(), partial(setattr, found, "pattern"))
+        self.readings.add(mask.sum(), lambda n: setattr(found, "zeros", int(n[0])))
+        self.readings.add((mask & changed).sum(), lambda n: setattr(found, "moved", int(n[0])))
+        return found
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    exact = torch.promote_types(tensor.dtype, torch.float64 if tensor.is_cpu else torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=exact)
+    return norm

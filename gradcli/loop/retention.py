@@ -1,0 +1,115 @@
+"""Count the finished steps whose graphs are still alive, and find what keeps them.
+
+A node of a graph takes no weak reference, but a mark in its metadata dies with it.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gradcli.facts.events import Retained
+from gradcli.facts.stacks import Stack
+from gradcli.runtime import private, sites
+from gradcli.trace.tracer import Tracer
+
+GROWTH = 6  # steps in a row
+MOST_SEARCHED = 200_000
+
+
+class _Mark:
+    pass
+
+
+class Retention:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
+        self._step, self._alive, self._growth = -1, 0, 0
+        self._mark: weakref.ref[_Mark] | None = None  # of the present step
+        self._told = False
+
+    def look(self, roots: list[Tensor], step: int) -> Retained | None:
+        """Before a traced backward pass."""
+        news = None
+        if step != self._step:
+            self._step, self._mark = step, None
+            news = self._count()
+        mark = (self._mark and self._mark()) or _Mark()
+        self._mark = weakref.ref(mark)
+        self._marks.add(mark)
+        for node in _nodes(roots, through_marks=False):
+            node.metadata[_Mark] = mark
+        return news
+
+    def _count(self) -> Retained | None:
+        was, self._alive = self._alive, len(self._marks)
+        self._growth = self._growth + 1 if self._alive > was else 0
+        if self._told and self._alive == was >= GROWTH:  # a window of the latest few
+            return Retained((), 0)
+        if self._growth != GROWTH or self._told:
+            return None
+        gc.collect()
+        held = [tensor for tensor, _ in self.tracer.known.items() if not tensor.is_leaf]
+        if len(_steps(held)) < GROWTH:
+            return None
+        self._told = True
+        latest = max(held, key=lambda tensor: len(_steps([tensor])))
+        chained = len(_steps([latest])) >= GROWTH - 1
+        if chained:  # the op that first joins two steps
+            joins = (tensor for tensor in held if len(_steps([tensor])) >= GROWTH - 1)
+            return Retained(self.tracer.value_of(next(joins)).stack, len(self._marks), True)
+        made = self.tracer.value_of(held[0]).stack
+        return Retained(_filled_at(held, made) or made, len(self._marks))
+
+
+def _nodes(tensors: Iterable[Tensor], through_marks: bool) -> Iterator[Any]:
+    pending: list[Any] = [node for tensor in tensors if (node := tensor.grad_fn)]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if not hasattr(node, "variable") and (through_marks or _Mark not in node.metadata):
+            yield node
+            fresh = set(filter(None, private.children(node))) - seen
+            seen |= fresh
+            pending += fresh
+
+
+def _steps(tensors: Iterable[Tensor]) -> set[_Mark]:
+    return set(filter(None, (node.metadata.get(_Mark) for node in _nodes(tensors, True))))
+
+
+def _filled_at(tensors: list[Tensor], made: Stack) -> Stack:
+    """The line that adds to the variable or attribute that holds most of these tensors."""
+    wanted, counts = set(map(id, tensors)), dict[str, int]()
+    for frame in sites.frames():
+        if sites.owner(frame.f_code.co_filename) == "user":
+            scope = [*frame.f_globals.items(), *frame.f_locals.items()]
+            owners = (vars(each) for _, each in scope if _has_attributes(each))
+            for name, held in (*scope, *(item for owner in owners for item in owner.items())):
+                counts[name] = max(counts.get(name, 0), len(wanted & _ids_in(held)))
+    name = max(counts, key=counts.__getitem__, default="")
+    if counts.get(name, 0) < GROWTH - 1:
+        return ()
+    appends = rf"\b{name}\b(\[.*\]|\.\w+\(.*\))*\s*(\.(append\w*|extend|add|insert)\(|\+=)"
+    adds = rf"{appends}|\b{name}\[.*\]\s*="
+    return sites.line_matching(adds, (*made, *sites.here()))
+
+
+def _has_attributes(thing: object) -> bool:
+    return bool(type(thing).__dictoffset__) and not issubclass(type(thing), type | Tensor)
+
+
+def _ids_in(thing: object) -> set[int]:
+    found, pending = set[int](), [thing]
+    while pending and len(found) < MOST_SEARCHED:
+        each: Any = pending.pop()
+        if id(each) not in found and issubclass(type(each), dict | list | tuple | deque | set):
+            pending += each.values() if isinstance(each, dict) else each
+        found.add(id(each))
+    return found

@@ -1,0 +1,37 @@
+"""The training step, written out, as every format shows it."""
+
+from __future__ import annotations
+
+from gradcli.errors import count
+from gradcli.render.terminal import Page
+from gradcli.report.model import Call, Report
+
+COLUMNS = ("one step", "calls", "place", "what it does")
+
+
+def cells(call: Call) -> list[str]:
+    place = call.location and f"{call.location.file.rpartition('/')[2]}:{call.location.line}"
+    rare = 0 < call.per_step < 0.5
+    often = f"1/{1 / call.per_step:.3g}" if rare else f"{call.per_step:.3g}"
+    return [call.kind, often, place or "-", _effect(call)]
+
+
+def _effect(call: Call) -> str:
+    parts = [call.name] if call.kind != "clip" else []
+    if call.parameters is not None:
+        parts.append(count(call.parameters, "parameter"))
+    if call.weight is not None:
+        parts.append(f"weight {call.weight:.3g}")
+    if call.limit is not None:
+        parts.append(f"{call.name} {call.limit:g}")
+    if call.active is not None:
+        parts.append(f"active {call.active:.0%}")
+    if call.lr:
+        parts.append("lr " + " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in call.lr)))
+    return ", ".join(filter(None, parts))
+
+
+def add_to(page: Page, report: Report) -> None:
+    if report.loop:
+        page.gap()
+        page.table(COLUMNS, map(cells, report.loop), right=(1,))

@@ -1,0 +1,20 @@
+"""gradcli run good.py"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+model = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+x = torch.randn(64, 3)
+y = x.sum(1, keepdim=True)
+
+for step in range(15):
+    optimizer.zero_grad()
+    loss = F.mse_loss(model(x), y)
+    loss.backward()
+    optimizer.step()
+
+print(f"{loss.item():.4f}")
