@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from gradcli.diagnose.cause import Cause, cause, merged
+from gradcli.diagnose.loop import PATIENCE
 from gradcli.diagnose.timeline import Timeline
 
 
 def check(timeline: Timeline) -> list[Cause]:
     found = []
+    waited = timeline.end or timeline.step.number > PATIENCE  # a wrong optimizer shows by then
     for history in timeline.histories:
         if history.stale:
             step, stack, _ = history.stale
@@ -16,7 +18,7 @@ def check(timeline: Timeline) -> list[Cause]:
             found.append(
                 (history.name, stale if history.of.optimizers else stale.plus("stale.by-hand"))
             )
-        elif history.stepped_twice:
+        elif history.stepped_twice and waited:
             step, stack, _ = history.stepped_twice
             found.append(
                 (history.name, cause("stale-gradient", "stale.twice", at=stack, step=step))
