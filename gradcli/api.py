@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import repeat
@@ -178,12 +178,14 @@ def record(
     values: bool = False,
     verify: bool = False,
     terms: bool = False,
-    trace_step: int | None = None,
+    trace_step: int | Iterable[int] | None = None,
 ) -> Iterator[Recording]:
     """Observe the training loop inside the `with` block, as `gradcli run` observes a script."""
     recorder = recorder_for(parse_keywords(watch=watch, values=values, verify=verify, terms=terms))
+    steps = [trace_step] if isinstance(trace_step, int) else trace_step or ()
+    asked = [steps] if isinstance(steps, range) else [range(step, step + 1) for step in steps]
     expected = parse_keywords(expect=expect).expect
-    training = Training(recorder, Schedule(trace_step, None), expected, model)
+    training = Training(recorder, Schedule(asked, None), expected, model)
     recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)
     finished = False
     try:

@@ -26,8 +26,11 @@ def run(
     module: Annotated[bool, switch("-m", "SCRIPT names a module, as for `python -m`.")] = False,
     max_steps: Annotated[int | None, option("N", "Stop the script after N steps.", min=1)] = None,
     trace_step: Annotated[
-        int | None, option("N", "Trace this step too, besides the first ones.", min=0)
+        list[str] | None, option("N", "Trace this step too, or FIRST-LAST. Repeatable.")
     ] = None,
+    fail_fast: Annotated[
+        bool, switch("--fail-fast", "Stop the script at the first finding that fails it.")
+    ] = False,
     looking: WatchOptions,
     destination: Destination,
     rows: Rows,
@@ -38,7 +41,7 @@ def run(
     gradcli's own flags go before the script. The report goes to stderr.
     """
     from gradcli.cli.progress import RunOutput
-    from gradcli.drive.schedule import Schedule
+    from gradcli.drive.schedule import Schedule, parse_steps
     from gradcli.launch.script import Script
     from gradcli.launch.supervisor import Supervisor
     from gradcli.report.allow import Allowance
@@ -60,5 +63,7 @@ def run(
         expect=parse_keywords(expect=looking.expect).expect,
         allow=[Allowance(parameters=(glob,)) for glob in looking.allow or ()],
     )
-    script, schedule = Script(words, module), Schedule(trace_step, max_steps)
-    raise typer.Exit(Supervisor(script, spec, schedule, RunOutput(destination, view)).run())
+    schedule = Schedule(list(map(parse_steps, trace_step or ())), max_steps)
+    script, output = Script(words, module), RunOutput(destination, view)
+    stop_at = view.fail_on if fail_fast else "never"
+    raise typer.Exit(Supervisor(script, spec, schedule, output, stop_at).run())

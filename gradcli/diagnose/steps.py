@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradcli.diagnose.cause import Cause
 from gradcli.diagnose.history import History
-from gradcli.facts.events import Moved, OptimizerInfo
-from gradcli.report.model import ParameterRow, Step, TensorRow, TermRow, total_norm
+from gradcli.facts.events import Gap, Moved, OptimizerInfo
+from gradcli.report.model import ParameterRow, Point, Step, TensorRow, TermRow, total_norm
 
 FEWEST_KEPT, MOST_KEPT, MOST_PINNED, MOST_ROWS = 30, 200, 20, 20_000
 VAGUE = ("no-gradient", "unused", "dead-end")
@@ -53,11 +54,15 @@ class OpenStep:
     scale: dict[int, Cause | None] = field(default_factory=dict)  # by phase
     terms: dict[int, list[TermRow]] = field(default_factory=dict)  # by phase
     tensors: list[TensorRow] = field(default_factory=list)
+    squares: dict[OptimizerInfo | None, float] = field(default_factory=dict)  # of norms, in gaps
 
     def add(
         self, loss: float | None, outcomes: dict[History, Outcome], tensors: list[TensorRow]
     ) -> None:
         earlier = self.latest
+        self.squares = {
+            owner: each for owner, each in self.squares.items() if owner in self.stepped
+        }
         self.latest = {
             h: earlier[h].then(new) if h in earlier else new for h, new in outcomes.items()
         }
@@ -69,6 +74,23 @@ class OpenStep:
         for row in tensors:
             row.occurrence += seen[row.name]
         self.tensors += tensors
+
+    def add_gap(self, gap: Gap) -> None:
+        if gap.loss is not None and not self.stepped:
+            self.loss = (self.loss or 0.0) + gap.loss
+        for owner, square in gap.squares.items():
+            if owner not in self.stepped:
+                self.squares[owner] = square
+
+    def point(self) -> Point:
+        if not self.squares:
+            rows = [outcome.row for outcome in (self.latest | self.applied).values()]
+            return Point(self.number, self.loss, total_norm(rows))
+        squares = dict(self.squares)
+        for history, (row, _, _) in self.applied.items():  # the step began as a measured one
+            if row.norm and self.squares.keys().isdisjoint(history.of.optimizers):
+                squares[None] = squares.get(None, 0.0) + row.norm * row.norm
+        return Point(self.number, self.loss, math.sqrt(sum(squares.values())))
 
     def note_movement(self, event: Moved) -> None:
         """It may have ended by now: its record has the same rows."""

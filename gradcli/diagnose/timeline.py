@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from gradcli.diagnose.clips import Clips
+from gradcli.diagnose.curve import MOST_POINTS, thinned
 from gradcli.diagnose.faults import Faults
 from gradcli.diagnose.history import History, Moment, Share, Span, extend
 from gradcli.diagnose.inputs import Inputs
@@ -22,7 +23,7 @@ from gradcli.diagnose.weighing import explain_again, weigh
 from gradcli.facts import events
 from gradcli.facts.events import Learnable, OptimizerInfo
 from gradcli.facts.stacks import Stack, site
-from gradcli.report.model import ParameterRow, Step
+from gradcli.report.model import ParameterRow, Point, Step
 
 MOST_RETIRED, MOST_OPTIMIZERS, MOST_MISUSES = 5000, 1000, 20
 
@@ -39,6 +40,7 @@ class Timeline:
         self.faults = Faults()
         self.outline, self.clips, self.handling = Outline(), Clips(), Updates()
         self.inputs = Inputs()
+        self._points: list[Point] = []
         self.self_seeded: dict[object, Moment] = {}
         self.retained: tuple[int, events.Retained] | None = None
         self.scale: list[Span] = []  # whether gradients vanish or explode
@@ -69,6 +71,11 @@ class Timeline:
         if self.inputs.rows and not self.passes:
             return [Step(0, None, None, [], list(self.inputs.rows.values()))]
         return steps
+
+    def curve(self) -> list[Point]:
+        """Without the steps that a GradScaler skipped."""
+        shown = self.step.passes and not self.step.overflowed
+        return thinned(self._points + ([self.step.point()] if shown else []))
 
     def advance(self, event: events.Event) -> None:
         step = self.step
@@ -173,6 +180,7 @@ class Timeline:
         self.step.ended = not (kept or self.optimizers)  # `autograd.grad` accumulates nothing
 
     def _gap(self, event: events.Gap) -> None:
+        self.step.add_gap(event)
         self._count_pass(event.kept)
         if self._following:
             self.clips.settle()
@@ -305,6 +313,7 @@ class Timeline:
         if not self._training and self.step.number:
             self.step.number = self.traced_steps = 0
             self.record.steps.clear()
+            self._points.clear()
             self.scale.clear()
             self.faults.restart()
             for share in self.wasted:
@@ -316,6 +325,10 @@ class Timeline:
     def _next_step(self) -> None:
         ended = self.step
         self.outline.step_ends()
+        if not ended.overflowed:
+            self._points.append(ended.point())
+        if len(self._points) > 4 * MOST_POINTS:
+            self._points = thinned(self._points)
         if ended.latest or ended.traced:
             self._close()
         if step := ended.record():

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
+
+from gradcli.errors import GradcliError
+
 ALWAYS_TRACED = 10
 MOST_TRACED = 100
 MOST_TRACED_PASSES = 400
@@ -15,15 +20,22 @@ MOST_MEASURED_PASSES = 1000  # in one step, for a loop that never updates
 
 
 class StepLimit(BaseException):
-    """Stops the script at `--max-steps`. Its `except Exception` blocks must not catch this."""
+    """Stops the script for `--max-steps` or `--fail-fast`, past its `except Exception` blocks."""
+
+
+def parse_steps(text: str) -> range:
+    match = re.fullmatch(r"\s*([0-9]{1,18})(?:\s*(?:-|\.\.)\s*([0-9]{1,18}))?\s*", text)
+    if match and (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        return steps
+    raise GradcliError(f"`{text}` names no step to trace", "write N, or FIRST-LAST as in 500-503")
 
 
 class Schedule:
     """A traced step records every op. A measured one follows every gradient to its update.
-    Any other is only checked for NaN and Inf."""
+    Of any other, only the loss and the norms are read."""
 
-    def __init__(self, trace_step: int | None, max_steps: int | None) -> None:
-        self.trace_step, self.max_steps = trace_step, max_steps
+    def __init__(self, asked: Sequence[range], max_steps: int | None) -> None:
+        self.asked, self.max_steps = asked, max_steps
         self.traced_until = ALWAYS_TRACED
         self.extra, self.extras = range(0), 0
         self.passes = self.ops = self.elements = 0
@@ -38,7 +50,10 @@ class Schedule:
     def traces(self, step: int) -> bool:
         """After a backward in `step`: the next forward belongs to it, or to the one after."""
         early = step < self.traced_until and self.passes < MOST_TRACED_PASSES
-        return early or self.trace_step in (step, step + 1)
+        return early or self.was_asked_for(step) or self.was_asked_for(step + 1)
+
+    def was_asked_for(self, step: int) -> bool:
+        return bool(self.asked) and any(step in steps for steps in self.asked)
 
     def measure_after(self, step: int) -> None:
         """Something has changed, as when a layer is replaced or unfrozen."""

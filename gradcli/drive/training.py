@@ -129,7 +129,7 @@ class Training:
     def _before_weighing(self, event: events.Backward) -> None:
         step, tracer = self.timeline.step, self.recorder.tracer
         event.trace.terms, self._terms = self._terms, []
-        step.notable |= step.number == self.schedule.trace_step
+        step.notable |= self.schedule.was_asked_for(step.number)
         if self.recorder.on and tracer.probes:
             self.schedule.spend(step.number, len(tracer.values), tracer.probes.elements)
         if calls := self.recorder.functions.take_calls():
@@ -137,11 +137,10 @@ class Training:
                 event.trace.disagreements, skipped = verify(calls)
             self._unverified += skipped
 
-    def end(self, finished: bool) -> None:
-        """`finished` means that the loop ran to its end, or to the step limit."""
+    def end(self, finished: bool, stopped: bool = False) -> None:
+        """`finished` means that the loop ran to its end, or was `stopped` by gradcli."""
         self._note_movement()
-        cut_short = self.timeline.step.number == self.schedule.max_steps
-        self.timeline.advance(events.End(finished, cut_short, self.observer.last_look()))
+        self.timeline.advance(events.End(finished, stopped, self.observer.last_look()))
         vague = (f for f in findings(self.timeline, ()) if f.code in VAGUE_IF_COMPILED)
         if self.observer.compiled_call and any(found.severity != "info" for found in vague):
             self._look_behind_compile(*self.observer.compiled_call)
@@ -183,6 +182,7 @@ class Training:
             and not (self.recorder.tracer.guard.faults or self.observer.interceptor.unseen),
             backward_raised=timeline.faults.raised and not timeline.finished,
             loop=timeline.outline.rows(),
+            curve=timeline.curve(),
         )
 
     def require_matches(self) -> None:
@@ -211,7 +211,7 @@ class Training:
         if timeline.passes and traced + (timeline.step.traced and not timeline.end) < steps:
             notes.append(
                 f"{traced} of {count(steps, 'step')} were traced; "
-                "the rest were sampled, and each was checked for NaN and Inf"
+                "of the rest, the loss and the gradient norm were read"
             )
         if skips := timeline.scaler_skips:
             notes.append(f"the GradScaler skipped {count(skips, 'step')} after an overflow")

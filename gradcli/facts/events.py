@@ -78,6 +78,8 @@ class Gap:
     finite: bool = True  # False too where that is not known yet
     kept: bool = True
     revived: Collection[Learnable] = ()  # they have a gradient, and had none when last measured
+    loss: float | None = None  # with those of the passes before it that were not read
+    squares: Mapping[OptimizerInfo | None, float] = field(default_factory=dict)  # of the norms
 
 
 @dataclass

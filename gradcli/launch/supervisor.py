@@ -41,8 +41,12 @@ class Output(Protocol):
 
 
 class Supervisor:
-    def __init__(self, script: Script, spec: Spec, schedule: Schedule, output: Output) -> None:
+    def __init__(
+        self, script: Script, spec: Spec, schedule: Schedule, output: Output, stop_at: str
+    ) -> None:
+        """`stop_at` is the level of finding that stops the script."""
         self.script, self.spec, self.schedule, self.output = script, spec, schedule, output
+        self.stop_at, self._stopped = stop_at, False
         self.pid = os.getpid()
         self.exchange = join_exchange()
         self.training: Training | None = None
@@ -67,6 +71,7 @@ class Supervisor:
         try:
             outermost(self.script.execute)
         except StepLimit:
+            self._stopped = True
             return 0
         except BaseException as error:
             status = exit_status(error)
@@ -128,10 +133,12 @@ class Supervisor:
                     self.output.save(report)
             now = time.monotonic()
             self._next_save = now + max(SAVE_SECONDS, 200 * (now - started))
+        if report.failures(self.stop_at):
+            raise StepLimit
 
     def _finish(self, finished: bool) -> int:
         if self.training:
-            self.training.end(finished)
+            self.training.end(finished, self._stopped)
         report, unmatched = self._report(), None
         if self.training and self.training.timeline.passes:
             try:

@@ -1,4 +1,4 @@
-"""Check a backward pass for NaN and Inf: all that an ordinary step pays for."""
+"""Read the loss and the norms, which show a NaN or Inf: all that an ordinary step pays for."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from functools import partial
 
 from torch import Tensor
 
-from gradcli.facts.events import Gap, Learnable
+from gradcli.facts.events import Gap, Learnable, OptimizerInfo
 from gradcli.loop.intercept import BackwardCall
 from gradcli.loop.registry import Registry
-from gradcli.runtime.contents import read_total
+from gradcli.runtime import private
+from gradcli.runtime.contents import read_norm, read_total
 
 
 class FiniteCheck:
@@ -23,7 +24,7 @@ class FiniteCheck:
         self.fed: set[Learnable] = set()  # by the last measured backward pass, or by one since
         self.unchecked = False
         self._losses: list[float] = []
-        self._sums: list[float] = []
+        self._norms: list[float] = []
         self._passes = 0  # since the last update
         self._after: object = None  # the optimizer that made it
         self._usual: dict[object, int] = {}  # passes between each optimizer's update and the next
@@ -41,7 +42,7 @@ class FiniteCheck:
     def include(self, grads: Iterable[Tensor]) -> None:
         """Gradients that will be gone when backward returns."""
         for grad in grads:
-            read_total(self.readings, grad, self._sums.extend)
+            read_norm(self.readings, grad, self._norms.extend)
 
     def check(self, call: BackwardCall, may_wait: bool = True) -> Gap:
         readings, kept = self.readings, call.returned is None
@@ -50,20 +51,28 @@ class FiniteCheck:
         self.unchecked = may_wait and kept and self._passes < self._usual.get(self._after, 0)
         if self.unchecked:
             return Gap(finite=False)
-        sums = self._sums
-        hungry: dict[Learnable, list[float]] = {}
-        self.include(grad for grad in (call.returned or {}).values() if grad is not None)
+        loose, self._norms = self._norms, []
+        norms: dict[Learnable, list[float]] = {}
+        for grad in (call.returned or {}).values():
+            if grad is not None:
+                read_norm(readings, grad, loose.extend)
         for tensor, learnable in self.registry.learnables.items() if kept else ():
             if tensor.is_leaf and (grad := tensor.grad) is not None:
-                then = (
-                    sums.extend if learnable in self.fed else partial(hungry.__setitem__, learnable)
-                )
-                read_total(readings, grad, then)
+                read_norm(readings, grad, partial(norms.__setitem__, learnable))
+        scales = [1.0]
+        if call.scaler and isinstance(scale := private.loss_scale(call.scaler), Tensor):
+            readings.add(scale, scales.extend)
         readings.fetch()
         loss, self._losses[:] = sum(self._losses), ()
         call.earlier_loss = None if math.isfinite(loss) else loss
-        revived = [learnable for learnable, (total,) in hungry.items() if total]
-        self.fed.update(revived)
-        total = loss + sum(sums) + sum(total for (total,) in hungry.values())
-        sums.clear()
-        return Gap(math.isfinite(total), kept, revived)
+        gap = Gap(kept=kept, revived=[e for e, (n,) in norms.items() if n and e not in self.fed])
+        self.fed.update(gap.revived)
+        squares: dict[OptimizerInfo | None, float] = {None: sum(norm * norm for norm in loose)}
+        for learnable, (norm,) in norms.items():
+            owner = learnable.optimizers[0] if learnable.optimizers else None
+            squares[owner] = squares.get(owner, 0.0) + norm * norm
+        gap.finite = math.isfinite(loss + sum(loose) + sum(norm for (norm,) in norms.values()))
+        if factor := scales[-1]:
+            gap.squares = {owner: square / factor / factor for owner, square in squares.items()}
+            gap.loss = loss / factor if call.roots and call.roots[0].numel() == 1 else None
+        return gap

@@ -10,7 +10,8 @@ from typing import Any
 import plotly.graph_objects as go
 
 from gradcli.render.words import printable
-from gradcli.report.model import Status, TermRow
+from gradcli.report import model
+from gradcli.report.model import Finding, Status, TermRow
 
 MOST_LABELS = 70
 MARKS: dict[Status, tuple[str, str, str]] = {
@@ -45,9 +46,8 @@ def _names_axis(names: Sequence[str], most: int) -> dict[str, Any]:
 
 def _finished(figure: Any, **layout: Any) -> Any:
     legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0}
-    figure.update_layout(
-        template="none", margin={"t": 30, "r": 20}, legend=legend, showlegend=True, **layout
-    )
+    layout.setdefault("showlegend", True)
+    figure.update_layout(template="none", margin={"t": 30, "r": 20}, legend=legend, **layout)
     return figure.to_plotly_json()
 
 
@@ -159,3 +159,31 @@ def over_steps(terms: list[tuple[str, dict[int, TermRow]]]) -> Any:
         figure.add_scatter(x=list(steps), y=norms, name=_label(name), mode="lines+markers")
     axis = {"title": {"text": "step"}, "automargin": True}
     return _finished(figure, height=340, xaxis=axis, yaxis=_log_axis("gradient norm"))
+
+
+def curve(points: list[model.Point], findings: list[Finding]) -> Any:
+    """The loss above the gradient norm, with a line at the step of each finding."""
+    figure, steps = go.Figure(), [point.step for point in points]
+    axes = {}
+    for field, title, axis, domain in (
+        ("loss", "loss", "", [0.54, 1]),
+        ("grad_norm", "gradient norm", "2", [0, 0.46]),
+    ):
+        values = [getattr(point, field) for point in points]
+        values = [None if each is None or not math.isfinite(each) else each for each in values]
+        line = {"color": LINES[0], "width": 1}
+        figure.add_scatter(x=steps, y=values, name=title, mode="lines", line=line, yaxis=f"y{axis}")
+        kind = "log" if all(each is None or each > 0 for each in values) else "linear"
+        axes[f"yaxis{axis}"] = _log_axis(title) | {"type": kind, "domain": domain}
+    marked: dict[int, dict[str, None]] = {}
+    for found in findings:
+        marked.setdefault(found.step, {})[found.code] = None
+    for step, codes in marked.items():
+        line = {"color": MARKS["none"][2], "width": 1, "dash": "dot"}
+        figure.add_shape(type="line", x0=step, x1=step, y0=0, y1=1, yref="paper", line=line)
+        text = _label(", ".join(codes))
+        figure.add_annotation(
+            x=step, y=0.5, yref="paper", text=text, showarrow=False, bgcolor="#fff"
+        )
+    xaxis = {"title": {"text": "step"}, "anchor": "y2", "automargin": True, "zeroline": False}
+    return _finished(figure, height=440, xaxis=xaxis, showlegend=False, **axes)

@@ -33,6 +33,8 @@ def report(result: Report, view: View) -> str:
 
     steps = {step.step: points(step.parameters) for step in result.steps}
     figures = {}
+    if len(result.curve) > 1:
+        figures["The whole run"] = charts.curve(result.curve, result.findings)
     if any(steps.values()):
         ends = dict.fromkeys([result.applied_steps[-1].step, result.applied_steps[0].step])
         figures["Gradient flow by layer"] = charts.flow(

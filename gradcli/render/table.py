@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradcli.errors import shape_text
-from gradcli.render import outline, terms, updates, words
+from gradcli.render import curve, outline, terms, updates, words
 from gradcli.render.terminal import Cell, Page, level, log_span, sparkline
 from gradcli.render.view import View
 from gradcli.report.compare import Comparison
@@ -39,6 +39,7 @@ def report(result: Report, view: View) -> str:
         for key, text in header.items():
             page.paragraph((key.ljust(max(map(len, header)) + 2), "dim"), text)
         if result.steps:
+            curve.add_to(page, result)
             outline.add_to(page, result)
             _parameters(page, result)
             _watched(page, result)

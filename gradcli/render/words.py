@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from gradcli.errors import count, shape_text
 from gradcli.render.view import View, zero_share
 from gradcli.report.compare import Change
-from gradcli.report.model import SEVERITIES, Finding, ParameterRow, Report, TensorRow
+from gradcli.report.model import SEVERITIES, Finding, ParameterRow, Point, Report, Step, TensorRow
 from gradcli.report.names import parent
 
 HEADER = ("script", "model", "weights", "input", "target", "loss", "optimizer", "device")
@@ -47,7 +48,8 @@ def header(report: Report) -> dict[str, str]:
         if isinstance(spec, dict) and spec.get("passes", 1) != 1:
             lines["passes"] = f"{spec['passes']}; their gradients accumulate"
     if report.steps and "parts" not in source:
-        first, last = report.applied_steps[0], report.applied_steps[-1]
+        points: Sequence[Point | Step] = report.curve or report.applied_steps
+        first, last = points[0], points[-1]
         ends = [first, last] if first is not last else [last]
         figures = {"loss": [s.loss for s in ends], "gradient norm": [s.grad_norm for s in ends]}
         parts = [

@@ -27,6 +27,7 @@ OMITTED_WHEN_EMPTY = {
     "terms",
     "note",
     "loop",
+    "curve",
 }
 
 

@@ -153,6 +153,13 @@ class Call:
 
 
 @dataclass
+class Point:
+    step: int
+    loss: float | None
+    grad_norm: float | None
+
+
+@dataclass
 class Report:
     source: dict[str, Any]
     steps: list[Step]
@@ -162,6 +169,7 @@ class Report:
     """False where nothing was checked or an observer failed; such a report passes no gate."""
     backward_raised: bool = False
     loop: list[Call] = field(default_factory=list)
+    curve: list[Point] = field(default_factory=list)
 
     @property
     def applied_steps(self) -> list[Step]:

@@ -8,7 +8,16 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from gradcli.report.findings import by_severity, identity
-from gradcli.report.model import Finding, GradStats, ParameterRow, Report, Step, pooled, total_norm
+from gradcli.report.model import (
+    Finding,
+    GradStats,
+    ParameterRow,
+    Point,
+    Report,
+    Step,
+    pooled,
+    total_norm,
+)
 
 NEEDS_EVERY_RANK = ("zero-gradient", "vanishing", "no-update")
 """True of a shard or of one rank's batch, these say nothing about the model."""
@@ -33,7 +42,22 @@ def merge(reports: dict[int, Report], size: int) -> Report:
         complete=all(report.complete for report in reports.values()),
         backward_raised=any(report.backward_raised for report in reports.values()),
         loop=first.loop,
+        curve=_curve(list(reports.values())),
     )
+
+
+def _curve(reports: list[Report]) -> list[Point]:
+    """The steps that every rank has kept. A sharded gradient has no norm on any one of them."""
+    sharded = any(row.shard for step in reports[0].steps for row in step.parameters)
+    losses: dict[int, list[float]] = defaultdict(list)
+    for report in reports:
+        for point in report.curve:
+            losses[point.step] += [] if point.loss is None else [point.loss]
+    return [
+        Point(p.step, sum(each) / len(each), None if sharded else p.grad_norm)
+        for p in reports[0].curve
+        if len(each := losses[p.step]) == len(reports)
+    ]
 
 
 def _step(steps: list[Step]) -> Step:

@@ -75,6 +75,20 @@ def read_total(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], o
     readings.add(total.abs() if total.is_complex() else total, then)
 
 
+def read_norm(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
+    """To about 1e-4, in one reading that no NaN or Inf escapes. It may overflow to Inf."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        tensor = stored(private.local_part(tensor))
+    if tensor.itemsize <= 2:
+        norm = torch.linalg.vector_norm(tensor, dtype=torch.float32)
+    elif tensor.numel() > CPU_CHUNK and tensor.is_cpu and tensor.is_floating_point():
+        flat = flattened(tensor)
+        norm = torch.stack([part @ part for part in flat.split(1 << 20)]).sum().sqrt()
+    else:
+        norm = torch.linalg.vector_norm(tensor)
+    readings.add(norm, then)
+
+
 def read_has_nan(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
     data = stored(private.local_part(tensor).detach())
     if private.has_memory(data) and not private.has_no_data(data):
