@@ -80,7 +80,7 @@ def test_a_layer_that_hardly_moves_stands_out_in_every_format():
     marked = [line.split()[0] for line in report.render().splitlines() if "slow" in line]
     assert marked == ["0.weight"] and not report.findings
     for name in ("markdown", "html"):
-        assert " slow" in report.render(name) and "Adam, 6 parameters" in report.render(name)
+        assert " slow" in report.render(name) and "Adam, moves 6 parameters" in report.render(name)
     assert report.render("csv").splitlines()[1].split(",")[-2] == "1e-06"
 
 
@@ -213,3 +213,50 @@ def test_a_window_of_recent_losses_is_not_a_leak(gradcli, write, window, codes):
     gradcli("run --terms --out r.json train.py")
     found = json.loads(Path("r.json").read_text())["findings"]
     assert [(f["code"], f["location"]["line"]) for f in found] == [(code, 11) for code in codes]
+
+
+def test_perturbing_a_weight_between_two_passes_is_no_update():
+    model = network()
+    with api.record(model) as recording:
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(12):
+            loss_of(model).backward()
+            saved = model[0].weight.data.clone()
+            model[0].weight.data += 0.1 * model[0].weight.grad.sign()
+            loss_of(model).backward()
+            model[0].weight.data = saved
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (recording.report.findings, len(recording.report.steps)) == ([], 12)
+
+
+def test_a_new_optimizer_begins_a_new_step_and_a_line_search_is_its_own():
+    def closure():
+        model.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        return loss
+
+    model, x = network(), torch.randn(6, 4)
+    with api.record(model) as recording:
+        for _ in range(2):
+            optimizer = torch.optim.LBFGS(model.parameters(), 1, 2, line_search_fn="strong_wolfe")
+            optimizer.step(closure)
+    updates = [call for call in recording.report.loop if call.kind == "update"]
+    assert [(call.name, call.parameters) for call in updates] == [("LBFGS", 6)]
+    assert len(recording.report.steps) == 2
+
+
+def test_the_graphs_that_terms_keeps_are_not_the_scripts():
+    def step():
+        x = torch.randn(6, 4, requires_grad=True)
+        (slope,) = torch.autograd.grad((u := model(x)).sum(), x, create_graph=True)
+        optimizer.zero_grad()
+        (slope.square().mean() + u.square().mean()).backward()
+        optimizer.step()
+
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with api.record(model, terms=True) as recording:
+        for _ in range(7):
+            step()
+    assert recording.report.findings == []

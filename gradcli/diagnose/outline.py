@@ -43,6 +43,10 @@ class Outline:
             tally.calls += not self._had_gap
         self._called, self._had_gap = [], False
 
+    def restart(self) -> None:
+        """The steps so far were none, and their calls belong to the first."""
+        self._steps = self._measured = 0
+
     def rows(self) -> list[Call]:
         rows = []
         for tally in self._tallies.values():
@@ -80,9 +84,9 @@ class Outline:
 
     def hear(self, event: events.Event) -> None:
         match event:
-            case events.Apply(optimizer, _, rate) if optimizer in self._rows and rate is not None:
-                row = self._rows[optimizer]
-                row.lr = [(row.lr or [rate])[0], rate]
+            case events.Apply(optimizer, _, rate) if self._in_gap and rate is not None:
+                if row := self._rows.get(optimizer):
+                    row.lr = [(row.lr or [rate])[0], rate]
             case events.Gap():
                 self._in_gap = self._had_gap = True
             case events.Backward() if not event.trace.roots and not event.kept:  # made by hand
@@ -107,7 +111,7 @@ class Outline:
                 self._rows[optimizer] = row
                 if optimizer.rate is not None:
                     row.lr = [(row.lr or [optimizer.rate])[0], optimizer.rate]
-            case events.Write(parameters, stack):
+            case events.Write(parameters, stack, True):
                 self._count_by_hand("update", stack, len(parameters))
             case events.Clear(parameters, stack, True):
                 self._count_by_hand("clear", stack, len(parameters))

@@ -45,6 +45,7 @@ class OpenStep:
     unapplied: int = 0  # passes since the last update
     stepped: set[OptimizerInfo] = field(default_factory=set)
     ended: bool = False  # since the last backward, gradients were cleared or applied by hand
+    superseded: bool = False  # an optimizer has been made since its update
     traced: bool = False
     overflowed: bool = False  # under a GradScaler
     notable: bool = False  # never thinned out of the report
@@ -82,10 +83,15 @@ class OpenStep:
             if owner not in self.stepped:
                 self.squares[owner] = square
 
+    def _norm(self) -> float | None:
+        """Without the gradients of inputs, where anything else has one."""
+        outcomes = (self.latest | self.applied).items()
+        learnt = {history.name: each.row for history, each in outcomes if not history.data}
+        return total_norm(list(learnt.values()) or [each.row for _, each in outcomes])
+
     def point(self) -> Point:
         if not self.squares:
-            rows = [outcome.row for outcome in (self.latest | self.applied).values()]
-            return Point(self.number, self.loss, total_norm(rows))
+            return Point(self.number, self.loss, self._norm())
         squares = dict(self.squares)
         for history, (row, _, _) in self.applied.items():  # the step began as a measured one
             if row.norm and self.squares.keys().isdisjoint(history.of.optimizers):
@@ -105,7 +111,7 @@ class OpenStep:
         rows = list({h.name: each.row for h, each in (self.latest | self.applied).items()}.values())
         terms = [row for phase in self.terms.values() for row in phase]
         return Step(
-            self.number, self.loss, total_norm(rows), rows, self.tensors, self.overflowed, terms
+            self.number, self.loss, self._norm(), rows, self.tensors, self.overflowed, terms
         )
 
 

@@ -16,6 +16,7 @@ from gradcli.diagnose.curve import MOST_POINTS, thinned
 from gradcli.diagnose.faults import Faults
 from gradcli.diagnose.history import History, Moment, Share, Span, extend
 from gradcli.diagnose.inputs import Inputs
+from gradcli.diagnose.loop import PATIENCE
 from gradcli.diagnose.outline import Outline
 from gradcli.diagnose.steps import OpenStep, Outcome, Record
 from gradcli.diagnose.updates import Updates
@@ -155,6 +156,7 @@ class Timeline:
 
     def _add(self, optimizer: OptimizerInfo) -> None:
         self.optimizers.append(optimizer)
+        self.step.superseded |= bool(self.step.stepped)
         if len(self.optimizers) > MOST_OPTIMIZERS:
             oldest = self.optimizers.pop(0)
             self.updates.pop(oldest, None)
@@ -165,6 +167,7 @@ class Timeline:
         step = self.step
         if self.updates:
             over = bool(step.stepped) and step.stepped.issuperset(feeds or self._last_round)
+            over |= step.superseded
         else:  # with no optimizer and nothing pending, there is nothing to add to
             idle = self._following and not self.optimizers
             over = step.ended or (idle and not any(h.pending for h in self.named.values()))
@@ -256,9 +259,12 @@ class Timeline:
             history.moved = True
             history.use()
             if not history.data and not any(self.updates[each] for each in history.of.optimizers):
-                self._begin_training()
-                self.step.ended = True
+                if not self.optimizers:
+                    self._begin_training()
                 history.apply()
+                # A write before an optimizer's first step may only perturb, as in SAM.
+                if not self.optimizers or history.passes > PATIENCE:
+                    self._training = self.step.ended = True
 
     def _update_starts(self, optimizer: OptimizerInfo) -> None:
         step = self.step
@@ -283,6 +289,10 @@ class Timeline:
         histories = list(self._known(event.rates))
         self.handling.apply(optimizer, histories, self.step.number)
         for history in histories:
+            if (
+                self.updates[optimizer] == 1 and not history.updates
+            ):  # earlier writes were no update
+                history.stale = history.carried = None
             if history in self.step.latest and not math.isnan(rate := event.rates[history.of]):
                 self.step.latest[history].row.lr = rate
             if not history.rewritten and len(self.applied_as_made) < MOST_MISUSES:
@@ -305,8 +315,9 @@ class Timeline:
             for history in moved:
                 history.moved = True
             for history in self._known(event.holds):
-                if history in step.latest:
-                    step.applied.setdefault(history, step.latest[history])
+                earlier, now = step.applied.get(history), step.latest.get(history)
+                if now and (earlier is None or (now.row.grad and not earlier.row.grad)):
+                    step.applied[history] = now
 
     def _begin_training(self) -> None:
         """Passes that were cleared before the first update were a trial, and count as no step."""
@@ -314,6 +325,7 @@ class Timeline:
             self.step.number = self.traced_steps = 0
             self.record.steps.clear()
             self._points.clear()
+            self.outline.restart()
             self.scale.clear()
             self.faults.restart()
             for share in self.wasted:

@@ -53,7 +53,7 @@ class Training:
         self.on_pass: Callable[[bool], None] = lambda measured: None
         self._unverified: list[str] = []
         self._meter: tuple[object, TermMeter] | None = None  # with the phase that it belongs to
-        self._retention = Retention(recorder.tracer)
+        self._retention = Retention(recorder)
         self._copied_for: OpenStep | None = None
         self._terms: list[TermRow] = []
         recorder.tracer.limit = MOST_OPS_IN_A_PASS
@@ -79,7 +79,8 @@ class Training:
         recorder.annotator.name(None, depth=8)
         models = {id(m): m for member in members for _, m, _ in member.entry.lineage[:1]}.values()
         tensors = {name: t for model in models for name, t in model.named_buffers()}
-        tensors |= {member.learnable.name: member.tensor for member in members}
+        learnt = [m for m in members if m.learnable.model is not None or m.learnable.optimizers]
+        tensors |= {member.learnable.name: member.tensor for member in learnt or members}
         scale = private.loss_scale(call.scaler) if call.scaler else None
         obstacle = "a further backward would make collectives" * any(
             map(private.communicates_in_backward, models)

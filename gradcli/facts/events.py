@@ -109,10 +109,11 @@ class Read:
 
 @dataclass
 class Write:
-    """Weights changed, and not through an optimizer."""
+    """Weights changed, and not at the end of an optimizer's step."""
 
     parameters: Collection[Learnable]
     stack: Stack = ()
+    by_hand: bool = True  # False between the evaluations of an optimizer's closure
 
 
 @dataclass

@@ -70,7 +70,8 @@ class FiniteCheck:
         squares: dict[OptimizerInfo | None, float] = {None: sum(norm * norm for norm in loose)}
         for learnable, (norm,) in norms.items():
             owner = learnable.optimizers[0] if learnable.optimizers else None
-            squares[owner] = squares.get(owner, 0.0) + norm * norm
+            if owner or not learnable.probed:
+                squares[owner] = squares.get(owner, 0.0) + norm * norm
         gap.finite = math.isfinite(loss + sum(loose) + sum(norm for (norm,) in norms.values()))
         if factor := scales[-1]:
             gap.squares = {owner: square / factor / factor for owner, square in squares.items()}

@@ -65,6 +65,7 @@ class Observer:
         self.in_thread = False  # it trains in another thread than the traced one
         self._tracing = True
         self._saw_backward = False
+        self._stepping: set[Learnable] | None = None  # what the running update has moved so far
         self._inputs_measured = 0
         self._edited: dict[Learnable, Stack] = {}  # gradients, by hand, since the last backward
         self._finite = True  # the last backward pass was
@@ -118,7 +119,9 @@ class Observer:
             hear(events.Rewrite(found.rewritten))
         if found.moved:
             written = (self.changes.seen[each].tensor() for each in found.moved)
-            hear(events.Write(found.moved, self._written_at(written)))
+            hear(events.Write(found.moved, self._written_at(written), self._stepping is None))
+            if self._stepping is not None:
+                self._stepping.update(found.moved)
         if call or found.cleared or (among is not None and len(found.gone) == len(among)):
             hear(events.Clear(found.cleared, call or self.misuse.last_touched, by_hand=not call))
         return found.rewritten
@@ -288,6 +291,7 @@ class Observer:
         known = rates.values() or [rate for rate in plain if isinstance(rate, int | float)]
         highest = max((rate for rate in known if not math.isnan(rate)), default=None)
         self.listener.hear(events.Apply(info, rates, highest))
+        self._stepping = self._stepping or set()
         for learnable in rates.keys() & self._edited.keys():
             self.movement.note_mask(learnable, held[learnable][0], self._edited[learnable])
 
@@ -320,7 +324,7 @@ class Observer:
 
     def update_ends(self, optimizer: Optimizer, skipped: bool = False) -> None:
         info = self.registry.info_of(optimizer)
-        event = events.Update(info)
+        event, moved, self._stepping = events.Update(info), self._stepping or set(), None
         if skipped and self.checker.unchecked:
             self._check_late()
         if not self.interceptor.in_backward:
@@ -332,7 +336,7 @@ class Observer:
             event.stateful = any(map(_remembers, optimizer.state.values()))
             self._unapplied.difference_update(event.holds)
             if not (self.interceptor.in_backward or skipped):
-                event.moved = self.changes.look(event.holds).moved
+                event.moved = moved.union(self.changes.look(event.holds).moved)
             for tensor in held_by(optimizer) if self.recorder.on else ():
                 self.recorder.tracer.note_write(tensor, "optimizer.step", event.stack)
         (self._postponed.append if self.interceptor.in_backward else self.listener.hear)(event)

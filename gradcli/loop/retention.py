@@ -16,7 +16,7 @@ from torch import Tensor
 from gradcli.facts.events import Retained
 from gradcli.facts.stacks import Stack
 from gradcli.runtime import private, sites
-from gradcli.trace.tracer import Tracer
+from gradcli.trace.recorder import Recorder
 
 GROWTH = 6  # steps in a row
 MOST_SEARCHED = 200_000
@@ -27,8 +27,8 @@ class _Mark:
 
 
 class Retention:
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+    def __init__(self, recorder: Recorder) -> None:
+        self.tracer, self.annotator = recorder.tracer, recorder.annotator
         self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
         self._step, self._alive, self._growth = -1, 0, 0
         self._mark: weakref.ref[_Mark] | None = None  # of the present step
@@ -54,6 +54,8 @@ class Retention:
             return Retained((), 0)
         if self._growth != GROWTH or self._told:
             return None
+        if self.annotator:
+            self.annotator.let_go()
         gc.collect()
         held = [tensor for tensor, _ in self.tracer.known.items() if not tensor.is_leaf]
         if len(_steps(held)) < GROWTH:

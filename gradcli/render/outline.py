@@ -19,7 +19,7 @@ def cells(call: Call) -> list[str]:
 def _effect(call: Call) -> str:
     parts = [call.name] if call.kind != "clip" else []
     if call.parameters is not None:
-        parts.append(count(call.parameters, "parameter"))
+        parts.append("moves " * (call.kind == "update") + count(call.parameters, "parameter"))
     if call.weight is not None:
         parts.append(f"weight {call.weight:.3g}")
     if call.limit is not None:

@@ -30,7 +30,8 @@ def paces(report: Report) -> dict[str, Pace]:
         row.name: row
         for step in report.applied_steps
         for row in step.parameters
-        if row.update_ratio is not None or (row.lr is not None and step is report.applied_steps[0])
+        if row.update_ratio
+        or (row.lr is not None and (row.update_ratio == 0 or step is report.applied_steps[0]))
     }
     # A bias starts near zero, so that any step is large beside it. Only matrices are compared.
     peers = {

@@ -98,6 +98,10 @@ class Annotator:
         self._starts = [*self._starts[-7:], self.tracer.start]
         self.edges = {v: edge for v, edge in self.edges.items() if v.time >= self._starts[0]}
 
+    def let_go(self) -> None:
+        """Of the graphs of earlier passes."""
+        self.edges = {v: edge for v, edge in self.edges.items() if v.time >= self.tracer.start}
+
     def module_returned(self, module: nn.Module, args: Any, output: Any) -> None:
         """A formula ends at the outermost module that has weights, and is not the whole model."""
         if private.backward_is_running() or next(module.parameters(), None) is None:

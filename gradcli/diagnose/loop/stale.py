@@ -9,9 +9,9 @@ from gradcli.diagnose.timeline import Timeline
 
 def check(timeline: Timeline) -> list[Cause]:
     found = []
-    waited = timeline.end or timeline.step.number > PATIENCE  # a wrong optimizer shows by then
+    waited = timeline.end or timeline.step.number > PATIENCE  # by then, optimizers have stepped
     for history in timeline.histories:
-        if history.stale:
+        if history.stale and (waited or history.updates or not history.of.optimizers):
             step, stack, _ = history.stale
             update = next((timeline.updated_at.get(each, ()) for each in history.of.optimizers), ())
             stale = cause("stale-gradient", "stale.added", at=stack, step=step, update=update)

@@ -96,7 +96,7 @@ class _Writer:
 
     def define(self, value: Value, text: str) -> str:
         name = self.name(value)
-        name = name if name and name not in self.defined else f"t{len(self.defined) + 1}"
+        name = name if name and name not in self.defined else f"_{len(self.defined) + 1}"
         self.defined[name] = text
         return name
 
