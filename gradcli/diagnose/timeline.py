@@ -16,7 +16,6 @@ from gradcli.diagnose.curve import MOST_POINTS, thinned
 from gradcli.diagnose.faults import Faults
 from gradcli.diagnose.history import History, Moment, Share, Span, extend
 from gradcli.diagnose.inputs import Inputs
-from gradcli.diagnose.loop import PATIENCE
 from gradcli.diagnose.outline import Outline
 from gradcli.diagnose.steps import OpenStep, Outcome, Record
 from gradcli.diagnose.updates import Updates
@@ -27,6 +26,7 @@ from gradcli.facts.stacks import Stack, site
 from gradcli.report.model import ParameterRow, Point, Step
 
 MOST_RETIRED, MOST_OPTIMIZERS, MOST_MISUSES = 5000, 1000, 20
+MOST_PERTURBED = 10  # passes before an optimizer's first step
 
 
 class Timeline:
@@ -263,7 +263,7 @@ class Timeline:
                     self._begin_training()
                 history.apply()
                 # A write before an optimizer's first step may only perturb, as in SAM.
-                if not self.optimizers or history.passes > PATIENCE:
+                if not self.optimizers or history.passes > MOST_PERTURBED:
                     self._training = self.step.ended = True
 
     def _update_starts(self, optimizer: OptimizerInfo) -> None:
