@@ -84,9 +84,8 @@ class Outline:
 
     def hear(self, event: events.Event) -> None:
         match event:
-            case events.Apply(optimizer, _, rate) if self._in_gap and rate is not None:
-                if row := self._rows.get(optimizer):
-                    row.lr = [(row.lr or [rate])[0], rate]
+            case events.Apply(optimizer, _, rate) if self._in_gap and optimizer in self._rows:
+                _note_rate(self._rows[optimizer], rate)
             case events.Gap():
                 self._in_gap = self._had_gap = True
             case events.Backward() if not event.trace.roots and not event.kept:  # made by hand
@@ -109,8 +108,7 @@ class Outline:
                 if len(self._rows) > MOST_CALLS:
                     self._rows.clear()
                 self._rows[optimizer] = row
-                if optimizer.rate is not None:
-                    row.lr = [(row.lr or [optimizer.rate])[0], optimizer.rate]
+                _note_rate(row, optimizer.rate)
             case events.Write(parameters, stack, True):
                 self._count_by_hand("update", stack, len(parameters))
             case events.Clear(parameters, stack, True):
@@ -119,6 +117,11 @@ class Outline:
                 self._count("clear", stack, len(parameters))
             case events.Schedule():
                 self._count("schedule", event.stack, None, event.name)
+
+
+def _note_rate(row: Call, rate: float | None) -> None:
+    if rate is not None:
+        row.lr = [(row.lr or [rate])[0], rate]
 
 
 def _weight(event: events.Backward) -> float | None:

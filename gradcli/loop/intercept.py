@@ -96,7 +96,7 @@ class Interceptor:
                 (torch, "compile", self._compile),
             ]:
                 self.cover(stack, owner, name, handler, subclasses=False)
-            self._cover_scalers(stack, torch.amp.GradScaler)
+            self._cover_scalers(stack)
             switch = torch.set_grad_enabled
             stack.enter_context(patched(switch, "__init__", self._noting_switch(switch.__init__)))
             stack.enter_context(
@@ -251,11 +251,11 @@ class Interceptor:
 
     def _scaler_made(self, stack: ExitStack, original: Any, /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        self._cover_scalers(stack, torch.amp.GradScaler)
+        self._cover_scalers(stack)
 
-    def _cover_scalers(self, stack: ExitStack, kind: Any) -> None:
-        self.cover(stack, kind, "scale", self._scale)
-        self.cover(stack, kind, "step", self._scaler_step)
+    def _cover_scalers(self, stack: ExitStack) -> None:
+        self.cover(stack, torch.amp.GradScaler, "scale", self._scale)
+        self.cover(stack, torch.amp.GradScaler, "step", self._scaler_step)
 
     def _scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler = scaler if scaler.is_enabled() else None
