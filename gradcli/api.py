@@ -28,6 +28,7 @@ from gradcli.replay.eager import eagerly
 from gradcli.replay.snapshot import left_as_found
 from gradcli.report import model as records
 from gradcli.report.disk import write_text
+from gradcli.report.fault import fault_folder
 from gradcli.runtime import accelerator, nest
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.randomness import seed_everything
@@ -179,17 +180,19 @@ def record(
     verify: bool = False,
     terms: bool = False,
     trace_step: int | Iterable[int] | None = None,
+    save_fault: str | os.PathLike[str] | None = None,
 ) -> Iterator[Recording]:
     """Observe the training loop inside the `with` block, as `gradcli run` observes a script."""
     recorder = recorder_for(parse_keywords(watch=watch, values=values, verify=verify, terms=terms))
     steps = [trace_step] if isinstance(trace_step, int) else trace_step or ()
     asked = [steps] if isinstance(steps, range) else [range(step, step + 1) for step in steps]
     expected = parse_keywords(expect=expect).expect
-    training = Training(recorder, Schedule(asked, None), expected, model)
+    folder = None if save_fault is None else fault_folder(Path(save_fault))
+    training = Training(recorder, Schedule(asked, None), expected, model, folder)
     recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)
     finished = False
     try:
-        with training.observer.observing():
+        with training.observing():
             yield recording
         finished = True
     finally:

@@ -68,7 +68,9 @@ def test_every_command_runs_and_prints_what_is_shown(gradcli, page, monkeypatch)
     monkeypatch.setattr("gradcli.cli.live.keep_running", lambda command, files: command())
     for words, shown in commands(page):
         result = gradcli("", *words)
-        buggy = words[0] in ("check", "run") and re.search("buggy|train.py|net.yaml", str(words))
+        buggy = words[0] in ("check", "run") and re.search(
+            "buggy|train.py|late.py|net.yaml", str(words)
+        )
         assert result.status == bool(buggy), (words, result.err)
         if shown:
             assert "\n".join(shown) in result.out + result.err

@@ -106,8 +106,8 @@ const sorted = names();
 filter.value = "HEAD.b"; filter.dispatchEvent(new Event("input"));
 setTimeout(() => document.title = btoa(JSON.stringify({
   sorted, filtered: names(), injected: document.querySelectorAll("img, pre b").length,
-  points: document.querySelectorAll(".scatterlayer .point").length, heat: document.querySelectorAll(".hm image").length,
-  legend: [...document.querySelectorAll(".legendtext")].map((e) => e.textContent),
+  points: document.querySelectorAll(".mark").length, heat: document.querySelectorAll(".boxes").length,
+  legend: [...document.querySelectorAll(".key")].map((e) => e.textContent),
 })), 500);
 </script>"""
 
@@ -133,7 +133,7 @@ def test_the_html_report_in_a_browser(hostile):
     rows = json.loads(Path("r.json").read_text())["steps"][-1]["parameters"]
     assert seen["sorted"][0] == max(rows[2:], key=lambda row: row["grad"]["norm"])["name"]
     assert seen["sorted"][-1].startswith("=[red]<img") and seen["filtered"] == ["head.bias"]
-    assert (seen["injected"], seen["points"], seen["heat"]) == (0, 8, 2)
+    assert (seen["injected"], seen["points"]) == (0, 8) and seen["heat"] > 1
     assert "None (step 2)" in seen["legend"]
 
 

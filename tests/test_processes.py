@@ -26,7 +26,7 @@ def imported(*words):
 
 def test_heavy_libraries_load_only_when_needed(net):
     first = imported("inspect", "net.py", "--input", "4x8", "--out", "r.json")
-    assert "torch.nn" in first and not {"torchvision.models", "plotly", "jinja2"} & first
+    assert "torch.nn" in first and not {"torchvision.models", "jinja2"} & first
     Path("bad.yaml").write_text("modle: x")
     for command in (
         "--help",

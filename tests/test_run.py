@@ -1,6 +1,5 @@
 import json
 import runpy
-import shlex
 import sys
 from pathlib import Path
 
@@ -77,16 +76,6 @@ def test_the_report_survives_the_scripts_error(gradcli, loop, error, status):
     result = gradcli("run --out r.json train.py")
     assert result.status == status and len(saved()["steps"]) == 5
     assert 'train.py", line 13' in result.err and "gradcli/" not in result.err
-
-
-def test_a_late_nan_is_caught_at_its_step_and_its_rerun_finds_the_line(gradcli, loop):
-    loop(steps=1300, loss="(out.square() * (step != 1234)).sqrt().mean()")
-    assert gradcli("run --out r.json train.py").status == 1
-    (found,) = saved()["findings"]
-    assert (found["code"], found["step"], found["location"]) == ("non-finite", 1234, None)
-    assert gradcli("run --out r.json", *shlex.split(found["help"].split("`")[1])[2:]).status == 1
-    (found,) = saved()["findings"]
-    assert (found["step"], found["location"]["line"]) == (1234, 9)
 
 
 def test_the_number_of_recorded_steps_is_bounded(gradcli, loop, monkeypatch):

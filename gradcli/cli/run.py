@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -31,6 +32,9 @@ def run(
     fail_fast: Annotated[
         bool, switch("--fail-fast", "Stop the script at the first finding that fails it.")
     ] = False,
+    save_fault: Annotated[
+        Path | None, option("DIR", "Keep the first step with a NaN, an Inf or a spike there.")
+    ] = None,
     looking: WatchOptions,
     destination: Destination,
     rows: Rows,
@@ -45,6 +49,7 @@ def run(
     from gradcli.launch.script import Script
     from gradcli.launch.supervisor import Supervisor
     from gradcli.report.allow import Allowance
+    from gradcli.report.fault import fault_folder
     from gradcli.spec.model import Spec
     from gradcli.spec.parse import parse_keywords
 
@@ -65,5 +70,6 @@ def run(
     )
     schedule = Schedule(list(map(parse_steps, trace_step or ())), max_steps)
     script, output = Script(words, module), RunOutput(destination, view)
+    folder = save_fault and fault_folder(save_fault)
     stop_at = view.fail_on if fail_fast else "never"
-    raise typer.Exit(Supervisor(script, spec, schedule, output, stop_at).run())
+    raise typer.Exit(Supervisor(script, spec, schedule, output, stop_at, folder).run())

@@ -31,6 +31,7 @@ class Cause:
     evidence: Mapping[str, Any]  # what the reasons refer to; no part of a trace
     step: int = 0
     last_step: int | None = None  # set where it was gone by the end
+    samples: tuple[int, ...] = ()
 
     @property
     def key(self) -> Hashable:
@@ -45,6 +46,9 @@ class Cause:
             severity=severity or self.severity,
             evidence={**self.evidence, **evidence},
         )
+
+    def carried_by(self, samples: Iterable[int]) -> Cause:
+        return replace(self, samples=tuple(samples))
 
     def of(self, subjects: Iterable[str]) -> Cause:
         return replace(self, subjects=tuple(dict.fromkeys(subjects)))

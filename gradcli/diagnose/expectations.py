@@ -51,7 +51,7 @@ def _raised(
     passes = "run.gone" in whole.reasons or (
         whole.severity == "info" and whole.code in ("unused", "zero-gradient")
     )
-    passes &= "missing.later" not in whole.reasons
+    passes &= {"missing.later", "zero.later"}.isdisjoint(whole.reasons)
     taken = [name for name in whole.subjects if name in names]
     if whole.code not in codes or whole.severity == "error" or passes or not taken:
         yield whole

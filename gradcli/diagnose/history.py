@@ -132,6 +132,11 @@ class History:
             self.statuses[status] += 1
             extend(self.spans, step, status, cause, due)
 
+    def date_back(self, step: int) -> None:
+        """Its last span began at this step, among those that were not measured."""
+        if len(self.spans) > 1 and self.spans[-2].last < step < (span := self.spans[-1]).first:
+            span.steps, span.first = span.steps + span.first - step, step
+
     def receive(self, share: Share, kept: bool) -> None:
         self.passes += 1
         self.first = self.first or share.made

@@ -20,6 +20,7 @@ from gradcli.diagnose.loop import (
     retained,
     scale,
     settled,
+    spike,
     stale,
     starved,
     unintended,
@@ -37,12 +38,14 @@ from gradcli.report.model import Finding
 FIRST = (settled, nonfinite, asked, order)
 THEN = (
     *(omitted, stale, cleared, unmoved, collapse, unintended, retained),
-    *(reads, hooks, frozen, starved, zero, scale),
+    *(reads, hooks, frozen, starved, zero, scale, spike),
 )
 """These say nothing new of parameters that one of the first rules has named."""
 
 CAUSED_BY = {
     "exploding": "non-finite",
+    "spike": "exploding",
+    "frozen.later": "unintended.frozen",
     "graph-reused": "non-leaf",
     "no-update": "non-leaf",
     "stale.twice": "omitted.duplicate",
@@ -60,7 +63,7 @@ def judge(timeline: Timeline) -> list[Cause]:
     alarms = (each for each in found if each.severity != "info" and each.code not in PARTIAL)
     explained = {name for each in alarms for name in each.subjects}
     for rule in THEN:
-        independent = rule in (stale, cleared, unintended)
+        independent = rule in (stale, cleared, unintended, spike)
         found += [
             each
             for each in rule.check(timeline)

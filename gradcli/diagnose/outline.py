@@ -83,11 +83,16 @@ class Outline:
             self._count(kind, stack, parameters, "by hand")
 
     def hear(self, event: events.Event) -> None:
-        match event:
-            case events.Apply(optimizer, _, rate) if self._in_gap and optimizer in self._rows:
-                _note_rate(self._rows[optimizer], rate)
+        match event:  # those of an ordinary step come first
+            case events.BackwardStarts():
+                pass
             case events.Gap():
                 self._in_gap = self._had_gap = True
+            case events.Apply():
+                if self._in_gap and event.optimizer in self._rows:
+                    _note_rate(self._rows[event.optimizer], event.rate)
+            case events.Update() if not event.stack:
+                pass
             case events.Backward() if not event.trace.roots and not event.kept:  # made by hand
                 self._begun, self._in_gap = True, False
             case events.Backward():
@@ -102,7 +107,7 @@ class Outline:
                 tally.row.limit = event.limit
                 tally.judged += event.changed is not None
                 tally.changed += bool(event.changed)
-            case events.Update(optimizer, stack) if stack:
+            case events.Update(optimizer, stack):
                 moved = len(event.moved)
                 row = self._count("update", stack, moved, event.name, optimizer.created).row
                 if len(self._rows) > MOST_CALLS:

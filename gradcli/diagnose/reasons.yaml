@@ -167,6 +167,8 @@ frozen:
   all:
     note: no parameter is left to train
     help: set `requires_grad=True` on the parameters that should train
+  later:
+    note: "[it|they] trained until then; a schedule may do this on purpose"
   tied:
     note: "`{tied[0]}` and `{tied[1]}` are the same tensor"
 
@@ -208,6 +210,8 @@ zero:
   chance:
     note: a random mask, as in stochastic depth, dropped this branch in this pass
     help: ""
+  later:
+    note: "[it|they] trained until then; a schedule may do this on purpose"
   never-drawn:
     note: at {op}, a random mask was all zeros in each of {draws:,} draws
     help: check the probability or the threshold of that mask
@@ -293,6 +297,17 @@ nonfinite:
     note: this tensor already holds {health}
     help: *clean
     also: *reader
+  data:
+    note: the data that goes into {layer} already holds {health}
+    help: clean the data, or leave these samples out
+    also: *reader
+  lead-up:
+    note: >-
+      in the {number} steps before, the loss was {losses:numbers} and the gradient norm
+      {norms:numbers}
+  no-alignment:
+    note: an input is too short for its target, which needs a frame per label and between repeats
+    help: leave such samples out, or downsample less; `zero_infinity=True` drops their gradients
   update:
     help: check this optimizer's learning rate and `eps`
   half-update:
@@ -318,6 +333,7 @@ nonfinite:
     note: it is taken over one element (of a {shape:shape} tensor)
     help: pass `correction=0`, or make sure that there are at least two elements
   all-ignored:
+    note: with every label ignored, the mean is taken over nothing
     help: check that some targets differ from `ignore_index`
   overflow:
     note: its operands are finite, and reach {largest:.3g} in magnitude
@@ -340,6 +356,32 @@ nonfinite:
     note: the gradient that it received is finite, and reaches {largest:.3g} in magnitude
   scaler:
     note: the GradScaler skipped {skipped} steps in a row, to no avail
+
+spike:
+  jump:
+    says: the gradient norm jumps to {norm:.3g}, {ratio:.3g} times its recent level
+  data:
+    note: >-
+      it starts with the data that {op} reads, {module}: that reaches {peak:.3g}, against
+      {before:.3g} a step before
+    help: look at this batch for an outlier, a marker for a missing value or another unit
+  forward:
+    note: "it starts {module}: {op} gives up to {peak:.3g}, against {before:.3g} a step before"
+  backward:
+    note: >-
+      it starts in backward, {module}: the derivative of {op} gives up to {peak:.3g}, against
+      {before:.3g} a step before
+  weights:
+    note: the batch of the step before now gives as much, so it is the weights that have changed
+    help: look at the last update and its learning rate; the gradient is largest in `{top}`
+  unplaced:
+    note: no single op was seen to start it; the gradient is largest in `{top}`
+  unseen:
+    note: where it starts was not seen
+  stays:
+    note: it stays that high in the steps after
+  many:
+    note: it jumps {times:,} times in all, as high as {high:.3g}, at steps {steps}
 
 raised:
   unplaced:
@@ -666,6 +708,8 @@ run:
     help: ""
   untraced:
     help: this step was not traced; for the cause, {rerun}
+  not-replayed:
+    note: "a replay did not show it: {obstacle}"
   allowed:
     note: "allowed: {allowance}"
   unmatched-allow:

@@ -83,20 +83,23 @@ class OpenStep:
             if owner not in self.stepped:
                 self.squares[owner] = square
 
-    def _norm(self) -> float | None:
+    def _measured_norm(self) -> float | None:
         """Without the gradients of inputs, where anything else has one."""
         outcomes = (self.latest | self.applied).items()
         learnt = {history.name: each.row for history, each in outcomes if not history.data}
         return total_norm(list(learnt.values()) or [each.row for _, each in outcomes])
 
-    def point(self) -> Point:
+    def norm(self) -> float | None:
         if not self.squares:
-            return Point(self.number, self.loss, self._norm())
-        squares = dict(self.squares)
+            return self._measured_norm()
+        total = sum(self.squares.values())
         for history, (row, _, _) in self.applied.items():  # the step began as a measured one
             if row.norm and self.squares.keys().isdisjoint(history.of.optimizers):
-                squares[None] = squares.get(None, 0.0) + row.norm * row.norm
-        return Point(self.number, self.loss, math.sqrt(sum(squares.values())))
+                total += row.norm * row.norm
+        return math.sqrt(total)
+
+    def point(self) -> Point:
+        return Point(self.number, self.loss, self.norm())
 
     def note_movement(self, event: Moved) -> None:
         """It may have ended by now: its record has the same rows."""
@@ -111,7 +114,13 @@ class OpenStep:
         rows = list({h.name: each.row for h, each in (self.latest | self.applied).items()}.values())
         terms = [row for phase in self.terms.values() for row in phase]
         return Step(
-            self.number, self.loss, self._norm(), rows, self.tensors, self.overflowed, terms
+            self.number,
+            self.loss,
+            self._measured_norm(),
+            rows,
+            self.tensors,
+            self.overflowed,
+            terms,
         )
 
 

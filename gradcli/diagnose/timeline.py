@@ -16,7 +16,10 @@ from gradcli.diagnose.curve import MOST_POINTS, thinned
 from gradcli.diagnose.faults import Faults
 from gradcli.diagnose.history import History, Moment, Share, Span, extend
 from gradcli.diagnose.inputs import Inputs
+from gradcli.diagnose.lapses import Lapses
 from gradcli.diagnose.outline import Outline
+from gradcli.diagnose.passes import jump
+from gradcli.diagnose.spikes import Spikes
 from gradcli.diagnose.steps import OpenStep, Outcome, Record
 from gradcli.diagnose.updates import Updates
 from gradcli.diagnose.weighing import explain_again, weigh
@@ -26,6 +29,8 @@ from gradcli.facts.stacks import Stack, site
 from gradcli.report.model import ParameterRow, Point, Step
 
 MOST_RETIRED, MOST_OPTIMIZERS, MOST_MISUSES = 5000, 1000, 20
+LEAD_UP = 5  # steps that are shown with a NaN
+IDLE = ("none", "zero", "frozen")
 MOST_PERTURBED = 10  # passes before an optimizer's first step
 
 
@@ -42,6 +47,8 @@ class Timeline:
         self.outline, self.clips, self.handling = Outline(), Clips(), Updates()
         self.inputs = Inputs()
         self._points: list[Point] = []
+        self._latest: deque[Point] = deque(maxlen=LEAD_UP)
+        self.spikes, self.lapses = Spikes(), Lapses()
         self.self_seeded: dict[object, Moment] = {}
         self.retained: tuple[int, events.Retained] | None = None
         self.scale: list[Span] = []  # whether gradients vanish or explode
@@ -130,11 +137,14 @@ class Timeline:
                     self.named[name].skipped_at_random = True
             case events.Rerun(trace):
                 explain_again(trace, self.named)
+            case events.Jump(trace, ordinary):
+                self.spikes.explained = step.number, jump.explain(trace, ordinary)
             case events.End():
                 self.end = event
                 self.clips.settle()
                 if step.passes:
                     self.outline.step_ends()
+                    self._see_norm(step.point())
                 self._close()
 
     def _known(self, parameters: Iterable[Learnable]) -> Iterator[History]:
@@ -190,6 +200,8 @@ class Timeline:
             self._lose_sight()
         if event.finite:
             self.faults.stayed_finite(self.step.number)
+        if event.idle is not None:
+            self.lapses.see(event.idle, self.step.number)
         for history in self._known(event.revived) if event.revived else ():
             history.note(self.step.number, "ok", None)
 
@@ -202,7 +214,10 @@ class Timeline:
     def _backward(self, event: events.Backward) -> None:
         self._count_pass(event.kept)
         rows = {self._history(learnable, row): row for learnable, row in event.rows.items()}
-        weigh(event, rows, self.step, self.faults)
+        weigh(event, rows, self.step, self.faults, list(self._latest))
+        if event.kept and not self.step.overflowed:
+            idle = (h.of for h, row in rows.items() if h.passes and row.status in IDLE)
+            self.lapses.see(list(idle), self.step.number)
         if self.step.overflowed:
             self._lose_sight()
         self._following = True
@@ -325,6 +340,7 @@ class Timeline:
             self.step.number = self.traced_steps = 0
             self.record.steps.clear()
             self._points.clear()
+            self._latest.clear()
             self.outline.restart()
             self.scale.clear()
             self.faults.restart()
@@ -338,7 +354,9 @@ class Timeline:
         ended = self.step
         self.outline.step_ends()
         if not ended.overflowed:
-            self._points.append(ended.point())
+            self._points.append(point := ended.point())
+            self._latest.append(point)
+            self._see_norm(point)
         if len(self._points) > 4 * MOST_POINTS:
             self._points = thinned(self._points)
         if ended.latest or ended.traced:
@@ -347,6 +365,10 @@ class Timeline:
             self.record.keep(step, ended.notable)
         self._last_round, self.step = ended.stepped, OpenStep(ended.number + 1)
 
+    def _see_norm(self, point: Point) -> None:
+        if point.grad_norm is not None and not self.step.overflowed:
+            self.spikes.see(point.step, point.grad_norm)
+
     def _close(self) -> None:
         step = self.step
         self.traced_steps += step.traced
@@ -354,6 +376,8 @@ class Timeline:
         for history, (row, cause, _) in (step.latest | step.applied).items():
             due = not turns or not step.stepped.isdisjoint(history.of.optimizers)
             history.note(step.number, row.status, cause, due)
+            if row.status in IDLE and self.lapses.lasting(history.of, step.number):
+                history.date_back(self.lapses.since[history.of])
         # Gradients vanish in a step only if they do in each of its phases.
         found = [cause for cause in step.scale.values() if cause]
         worst = next((cause for cause in found if cause.code == "exploding"), None)

@@ -7,7 +7,7 @@ other half of a GAN, so such a cause goes into the parameter's history, and is j
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gradcli.diagnose.cause import Cause
@@ -19,7 +19,7 @@ from gradcli.diagnose.passes.watched import tensor_rows
 from gradcli.diagnose.steps import OpenStep, Outcome
 from gradcli.facts.events import Backward
 from gradcli.facts.trace import Trace
-from gradcli.report.model import ParameterRow
+from gradcli.report.model import ParameterRow, Point
 
 OF_A_PARAMETER = (*missing.CODES, "zero-gradient", "frozen")
 OF_SCALE = ("vanishing", "exploding")
@@ -27,8 +27,13 @@ FROM_TORCH = ("in-place", "graph-reused", "backward-error")
 
 
 def weigh(
-    event: Backward, rows: Mapping[History, ParameterRow], step: OpenStep, faults: Faults
+    event: Backward,
+    rows: Mapping[History, ParameterRow],
+    step: OpenStep,
+    faults: Faults,
+    before: Sequence[Point],
 ) -> None:
+    """`before` are the latest steps."""
     trace, named = event.trace, {history.name: history for history in rows}
     _note_roles(trace, named)
     excused = {each.name for each in event.unasked} | {history.name for history in step.applied}
@@ -45,10 +50,12 @@ def weigh(
         }
         blamed = [c for c in found if c.code in missing.CODES and awaited.intersection(c.subjects)]
     blamed += [c for c in found if c.code not in OF_SCALE and not _is_per_parameter(c)]
-    if not trace.values:
-        blamed = [
-            c.plus("run.untraced") if not c.stack or c.code in FROM_TORCH else c for c in blamed
-        ]
+    if event.again and found:
+        blamed = [each for each in blamed if each.code != "non-finite"] + _explained(event)
+    elif not trace.values:
+        blamed = [_untraced(c, event) if not c.stack or c.code in FROM_TORCH else c for c in blamed]
+    if len(before) > 2:
+        blamed = [_led_up_to(c, before) if c.code == "non-finite" else c for c in blamed]
 
     faults.live_terms |= flow.live_terms
     if not spoilt:
@@ -81,6 +88,25 @@ def weigh(
     step.add(trace.loss, outcomes, tensor_rows(trace))
     step.terms[len(step.stepped)] = trace.terms
     step.traced |= bool(trace.values)
+
+
+def _explained(event: Backward) -> list[Cause]:
+    """The replay has the cause. What the real gradients hold besides is its doing too."""
+    assert event.again
+    first, *others = nonfinite.check(Flow(event.again))
+    spoilt = [row.name for row in event.rows.values() if row.status == "non-finite"]
+    named = {name for each in others for name in each.subjects}.difference(first.subjects)
+    return [first.of(name for name in spoilt if name not in named), *others]
+
+
+def _untraced(cause: Cause, event: Backward) -> Cause:
+    cause = cause.plus("run.untraced")
+    return cause.plus("run.not-replayed", obstacle=event.obstacle) if event.obstacle else cause
+
+
+def _led_up_to(cause: Cause, before: Sequence[Point]) -> Cause:
+    losses, norms = [p.loss for p in before], [p.grad_norm for p in before]
+    return cause.plus("nonfinite.lead-up", number=len(before), losses=losses, norms=norms)
 
 
 def _is_per_parameter(cause: Cause) -> bool:

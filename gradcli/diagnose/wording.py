@@ -37,6 +37,8 @@ class _Formatter(string.Formatter):
                 return f"`{value}`" if value else "these parameters"
             case _, "places":
                 return ", ".join(list({str(location(stack)): None for stack in value})[:3])
+            case _, "numbers":
+                return ", ".join("-" if each is None else f"{each:.3g}" for each in value)
             case _, "shape":
                 return shape_text(value)
             case _, "list":
@@ -60,7 +62,7 @@ def word(cause: Cause) -> Finding:
     """Each reason adds its notes. The last one with a headline or help decides that."""
     evidence = {"subjects": cause.subjects, **cause.evidence}
     found = Finding(cause.code, cause.severity, "", list(cause.subjects), location(cause.stack))
-    found.step, found.last_step = cause.step, cause.last_step
+    found.step, found.last_step, found.samples = cause.step, cause.last_step, list(cause.samples)
     headline, help = sentences()["headlines"].get(cause.code), catalogue()[cause.code].help
     for reason in cause.reasons:
         group, name = reason.split(".")

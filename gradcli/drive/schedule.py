@@ -38,6 +38,7 @@ class Schedule:
         self.asked, self.max_steps = asked, max_steps
         self.traced_until = ALWAYS_TRACED
         self.extra, self.extras = range(0), 0
+        self.lapse, self.lapses = range(0), 0
         self.passes = self.ops = self.elements = 0
 
     def spend(self, step: int, ops: int, elements: int) -> None:
@@ -50,7 +51,9 @@ class Schedule:
     def traces(self, step: int) -> bool:
         """After a backward in `step`: the next forward belongs to it, or to the one after."""
         early = step < self.traced_until and self.passes < MOST_TRACED_PASSES
-        return early or self.was_asked_for(step) or self.was_asked_for(step + 1)
+        return (
+            early or step in self.lapse or self.was_asked_for(step) or self.was_asked_for(step + 1)
+        )
 
     def was_asked_for(self, step: int) -> bool:
         return bool(self.asked) and any(step in steps for steps in self.asked)
@@ -59,6 +62,11 @@ class Schedule:
         """Something has changed, as when a layer is replaced or unfrozen."""
         if self.extras < MOST_EXTRA:
             self.extra, self.extras = range(step + 1, step + 1 + MEASURED_IN_A_ROW), self.extras + 1
+
+    def trace_after(self, step: int) -> None:
+        """A parameter has lost its gradient, and the cause will still be there."""
+        if self.lapses < MOST_EXTRA:
+            self.lapse, self.lapses = range(step, step + MEASURED_IN_A_ROW), self.lapses + 1
 
     def measures(self, step: int, passes: int) -> bool:
         sampled = step % MEASURE_EVERY < MEASURED_IN_A_ROW or step + 1 == self.max_steps

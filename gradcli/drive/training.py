@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from torch import nn
 
 from gradcli.diagnose.expectations import require_matches
 from gradcli.diagnose.judge import findings
+from gradcli.diagnose.passes import nonfinite
 from gradcli.diagnose.steps import OpenStep
 from gradcli.diagnose.timeline import Timeline
+from gradcli.drive.hindsight import Hindsight
 from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
 from gradcli.drive.schedule import MOST_OPS_IN_A_PASS, Schedule, StepLimit
@@ -46,10 +50,12 @@ class Training:
         schedule: Schedule,
         expect: Sequence[Expectation],
         model: nn.Module | None = None,
+        save_fault: Path | None = None,
     ) -> None:
         self.recorder, self.schedule, self.expect = recorder, schedule, expect
         self.timeline = Timeline()
         self.observer = Observer(recorder, self, model)
+        self.hindsight = Hindsight(self.observer, self.timeline, save_fault)
         self.on_pass: Callable[[bool], None] = lambda measured: None
         self._unverified: list[str] = []
         self._meter: tuple[object, TermMeter] | None = None  # with the phase that it belongs to
@@ -57,6 +63,16 @@ class Training:
         self._copied_for: OpenStep | None = None
         self._terms: list[TermRow] = []
         recorder.tracer.limit = MOST_OPS_IN_A_PASS
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with self.observer.observing():
+            if self.hindsight.folder:  # even the first step may have to be saved
+                self.observer.start_tape()
+            yield
+
+    def backward_starts(self, call: BackwardCall) -> None:
+        self.hindsight.keep(call)
 
     def measures(self) -> bool:
         return self.schedule.measures(self.timeline.step.number, self.timeline.step.passes)
@@ -83,7 +99,7 @@ class Training:
         tensors |= {member.learnable.name: member.tensor for member in learnt or members}
         scale = private.loss_scale(call.scaler) if call.scaler else None
         obstacle = "a further backward would make collectives" * any(
-            map(private.communicates_in_backward, models)
+            map(private.communicates, models)
         )
         before = Snapshot(nn.ModuleList(models))  # a checkpoint updates its statistics again
         try:
@@ -106,6 +122,9 @@ class Training:
                 self.schedule.measure_after(timeline.step.number)
         timeline.advance(event)
         if kind is events.Backward or kind is events.Gap:
+            self.hindsight.at_any_pass()
+            if timeline.lapses.since and timeline.lapses.news(timeline.step.number):
+                self._trace_a_lapse()
             self.on_pass(kind is events.Backward)
         elif kind in _OPENS_A_STEP:
             if timeline.step.number == self.schedule.max_steps:
@@ -114,6 +133,10 @@ class Training:
                 self._note_movement()
                 if self.measures():
                     self._copy_weights()
+
+    def _trace_a_lapse(self) -> None:
+        if not self.recorder.on:
+            self.schedule.trace_after(self.timeline.step.number)
 
     def _copy_weights(self) -> None:
         learnables = self.observer.registry.learnables.items()
@@ -133,6 +156,8 @@ class Training:
         step.notable |= self.schedule.was_asked_for(step.number)
         if self.recorder.on and tracer.probes:
             self.schedule.spend(step.number, len(tracer.values), tracer.probes.elements)
+        if nonfinite.present(event.trace):
+            self.hindsight.at_non_finite(event)
         if calls := self.recorder.functions.take_calls():
             with self.recorder.mode_off():
                 event.trace.disagreements, skipped = verify(calls)
@@ -174,6 +199,8 @@ class Training:
         measured = any(row.grad for step in steps for row in step.parameters)
         measured |= any(row.grad for row in timeline.inputs.rows.values()) and not timeline.passes
         checked = measured or any(each.severity == "error" for each in findings(timeline, ()))
+        if saved := self.hindsight.spec:
+            source = source | {"saved_fault": saved}
         return Report(
             source | counts | provenance(),
             steps,
@@ -194,7 +221,11 @@ class Training:
         timeline, faults = self.timeline, self.recorder.tracer.guard.faults
         notes = [f"an observer failed, so findings may be missing: {fault}" for fault in faults]
         notes += self.observer.interceptor.unseen + self._unverified
-        notes += self.observer.troubles
+        notes += [*self.observer.troubles, *self.hindsight.notes]
+        if self.hindsight.folder and timeline.end and not self.hindsight.saved:
+            notes.append(
+                "no step was saved, since none was seen again with a NaN, an Inf or a spike"
+            )
         if self.observer.interceptor.captured:
             notes.append("ops were captured in a device graph, whose replays were not checked")
         if self.recorder.tampering:

@@ -69,6 +69,8 @@ class Backward:
     unasked: Collection[Learnable] = ()  # it was not meant to give these a gradient
     seed: float | None = 1.0  # None unless it is one number
     self_seeded: bool = False  # the loss was given as its own seed
+    again: Trace | None = None  # a replay of an untraced pass that was not finite
+    obstacle: str = ""  # why there is none
 
 
 @dataclass
@@ -78,6 +80,7 @@ class Gap:
     finite: bool = True  # False too where that is not known yet
     kept: bool = True
     revived: Collection[Learnable] = ()  # they have a gradient, and had none when last measured
+    idle: Collection[Learnable] | None = None  # they once had a gradient, and have none or zeros
     loss: float | None = None  # with those of the passes before it that were not read
     squares: Mapping[OptimizerInfo | None, float] = field(default_factory=dict)  # of the norms
 
@@ -238,6 +241,14 @@ class Rerun:
 
 
 @dataclass
+class Jump:
+    """Replays of the pass whose gradient norm has jumped, and of one from the step before."""
+
+    trace: Trace
+    ordinary: Trace | None
+
+
+@dataclass
 class End:
     finished: bool = True  # without an error
     cut_short: bool = False  # by a step limit
@@ -265,5 +276,6 @@ Event = (
     | Bypass
     | Retry
     | Rerun
+    | Jump
     | End
 )

@@ -29,5 +29,9 @@ def location(stack: Stack, label: str = "") -> Location | None:
         return None
     file, line = stack[0][:2]
     source = linecache.getline(file, line).rstrip()[:300]
+    return Location(shown_path(file), line, source, label)
+
+
+def shown_path(file: str) -> str:
     inside = os.path.abspath(file).startswith(os.path.join(os.getcwd(), ""))
-    return Location(os.path.relpath(file) if inside else file, line, source, label)
+    return os.path.relpath(file) if inside else file

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +22,7 @@ class Health(NamedTuple):
     infs: int = 0
     low: float = math.nan
     high: float = math.nan
+    peaks: Sequence[list[float]] = ()  # the largest magnitude at each index of the first two axes
 
     @property
     def finite(self) -> bool:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gradcli.drive.schedule import Schedule, StepLimit
@@ -42,11 +43,17 @@ class Output(Protocol):
 
 class Supervisor:
     def __init__(
-        self, script: Script, spec: Spec, schedule: Schedule, output: Output, stop_at: str
+        self,
+        script: Script,
+        spec: Spec,
+        schedule: Schedule,
+        output: Output,
+        stop_at: str,
+        save_fault: Path | None,
     ) -> None:
         """`stop_at` is the level of finding that stops the script."""
         self.script, self.spec, self.schedule, self.output = script, spec, schedule, output
-        self.stop_at, self._stopped = stop_at, False
+        self.stop_at, self.save_fault, self._stopped = stop_at, save_fault, False
         self.pid = os.getpid()
         self.exchange = join_exchange()
         self.training: Training | None = None
@@ -97,9 +104,11 @@ class Supervisor:
         from gradcli.runtime import sites
 
         sites.claim(self.script.file)
-        self.training = Training(recorder_for(self.spec), self.schedule, self.spec.expect)
+        self.training = Training(
+            recorder_for(self.spec), self.schedule, self.spec.expect, None, self.save_fault
+        )
         self.training.on_pass = self._progress
-        self._observers.enter_context(self.training.observer.observing())
+        self._observers.enter_context(self.training.observing())
 
     def _report(self) -> Report:
         command = self.script.command

@@ -100,7 +100,9 @@ class Adjustments:
         tensors = [given] if isinstance(given, Tensor) else list(given)
         if self.observer.following:
             self.interceptor.tell(self.observer.look)
-        norm = run(tensors or given)  # torch warns of a generator that is used up
+        norm = self.observer.tape.aside(
+            run, tensors or given
+        )  # torch warns of a generator that is used up
         self.interceptor.tell(self._clipped, tensors, limit, by, norm)
         return norm
 

@@ -66,7 +66,7 @@ def _takes_closure_first(optimizer: Optimizer) -> bool:
 class Interceptor:
     def __init__(self, handler: Observer) -> None:
         self.handler = handler
-        self.recorder = handler.recorder
+        self.recorder, self.tape = handler.recorder, handler.tape
         self.active = True  # not in a forked child, nor after the end
         self.forked = False
         self._child_trained = mmap.mmap(-1, 1)  # a byte that forked children share
@@ -94,6 +94,7 @@ class Interceptor:
                 (nn.Module, "zero_grad", self._zero_grad),
                 (torch.amp.GradScaler, "__init__", partial(self._scaler_made, stack)),
                 (torch, "compile", self._compile),
+                (private.DATA_ITERATOR, "__next__", self.tape.aside),
             ]:
                 self.cover(stack, owner, name, handler, subclasses=False)
             self._cover_scalers(stack)
@@ -143,7 +144,7 @@ class Interceptor:
         if accelerator.is_capturing():
             self.captured = True
             return
-        if self.handler.following or self.recorder.on or self.in_backward:
+        if self.handler.following or self.in_backward or self.recorder.on:
             with self.trainer, self.recorder.tracer.guard:
                 if self.active:
                     event(*args)
@@ -166,14 +167,16 @@ class Interceptor:
     def _tensor_backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Inside the mode's own handling of this call, the mode could not be put on or taken off.
         if self.in_backward or not self.recorder.on:
-            return original(*args, **kwargs)
+            return self.tape.aside(original, *args, **kwargs)
         with self.recorder.mode_off():
-            return original(*args, **kwargs)
+            return self.tape.aside(original, *args, **kwargs)
 
     def _backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(original, tensors, *args, **kwargs)
         seeds = _listed(args[0] if args else kwargs.get("grad_tensors"))
-        return run() if self._nested() else self._pass(_listed(tensors), seeds, run, None)
+        if self._nested():
+            return run()
+        return self.tape.aside(self._pass, _listed(tensors), seeds, run, None)
 
     def _grad(self, original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
@@ -190,7 +193,7 @@ class Interceptor:
         if not isinstance(inputs, Tensor | list | tuple) or (learnt and not trains):
             return run()
         if trains:
-            return self._pass(roots, seeds, run, wrt)
+            return self.tape.aside(self._pass, roots, seeds, run, wrt)
         grads = None
         try:
             return (grads := run())
@@ -245,7 +248,7 @@ class Interceptor:
 
     def _zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
         ours = self.trainer.claim()
-        original(owner, *args, **kwargs)
+        self.tape.aside(original, owner, *args, **kwargs)
         if ours and self.handler.following and not self.in_backward:
             self.tell(self.handler.gradients_cleared, owner)
 
@@ -284,7 +287,7 @@ class Interceptor:
         if len(self.updating) > 1:  # a wrapper's inner optimizer, or `super().step()`
             return None
         self._updates += 1
-        self.recorder.tracer.muted = True
+        self._mute(True)
         closure = kwargs.get("closure")
         if args[1:] and _takes_closure_first(optimizer):
             closure = args[1]
@@ -293,20 +296,26 @@ class Interceptor:
             return None
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
-            self.recorder.tracer.muted = False
+            self._mute(False)
             loss = closure(*args, **kwargs)
             self.tell(self.handler.gradients_used, optimizer)
-            self.recorder.tracer.muted = True
+            self._mute(True)
             return loss
 
         if "closure" in kwargs:
             return args, kwargs | {"closure": evaluate}
         return (args[0], evaluate, *args[2:]), kwargs
 
+    def _mute(self, muted: bool) -> None:
+        """An optimizer's own ops are of no interest."""
+        self.recorder.tracer.muted = muted
+        if not self.tape.inside:
+            self.tape.place(not muted)
+
     def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.active and self.updating and self.updating.pop() and not self.updating:
-            self.recorder.tracer.muted = False
             self.tell(self.handler.update_ends, optimizer)
+            self._mute(False)
 
     def _compile(self, original: Any, /, model: Any = None, **options: Any) -> Any:
         """Compiled code must not meet the tracer: it would compile differently, or not at all."""
@@ -315,7 +324,7 @@ class Interceptor:
         with self._aside():
             if self._dispatch is _call:
                 self._dispatch = torch.compiler.disable(self._dispatch)
-            compiled = original(model, **options)
+            compiled = self.tape.aside(original, model, **options)
         target = compiled.forward if isinstance(compiled, nn.Module) else compiled
 
         @functools.wraps(target)
@@ -324,7 +333,7 @@ class Interceptor:
                 return target(*args, **kwargs)
             self.tell(self.handler.calls_compiled, model, args, kwargs)
             with self._aside():
-                result = target(*args, **kwargs)
+                result = self.tape.whole(model, target, args, kwargs)
             if self.recorder.on:
                 record_opaque(self.recorder.tracer, "torch.compile", (args, kwargs), result)
             return result

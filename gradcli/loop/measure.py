@@ -118,6 +118,10 @@ class Measurer:
         event.self_seeded = any(map(self._seeds_itself, call.roots, call.seeds))
         return event
 
+    def lose_sight(self) -> None:
+        """What was traced before an untraced pass has no part in any later one."""
+        self._stretches.clear()
+
     def _seeds_itself(self, root: Tensor, seed: Tensor) -> bool:
         """Not a vector of residuals, for which that gives the gradient of its squared norm."""
         value, given = map(self.recorder.tracer.known.get, (root, seed))

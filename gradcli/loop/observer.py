@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -30,13 +30,18 @@ from gradcli.loop.registry import Member, Registry, held_by
 from gradcli.runtime import accelerator, nest, sites
 from gradcli.runtime.contents import read_has_nan, read_total
 from gradcli.runtime.stats import measure
+from gradcli.trace import blindspots
 from gradcli.trace.recorder import Recorder
+from gradcli.trace.tape import Tape
 
 MOST_INPUT_CALLS = 100
 
 
 class Listener(Protocol):
     def hear(self, event: events.Event) -> None: ...
+
+    def backward_starts(self, call: BackwardCall) -> None:
+        """Before any backward pass, once it is known which step that belongs to."""
 
     def backward_comes(self, call: BackwardCall, members: list[Member]) -> None:
         """Before a traced backward pass, while its graph is whole."""
@@ -58,6 +63,8 @@ class Observer:
         self.checker = FiniteCheck(self.registry)
         self.troubles: dict[str, None] = {}  # of the device
         self.misuse = Misuse(self.registry, listener.hear)
+        self.tape = Tape(recorder.tracer)
+        self._taping = ExitStack()
         self.interceptor = Interceptor(self)
         self.movement = Movement(self.readings)
         self.following = True  # the last backward pass was measured
@@ -82,12 +89,38 @@ class Observer:
             abandon = weakref.WeakMethod(self._abandon)  # the handler can never be removed
             os.register_at_fork(after_in_child=lambda: (abandon() or (lambda: None))())
         self.recorder.begin(probed=True)
-        with self.interceptor.installed(), Adjustments(self).installed(), self.recorder.tracing():
+        with (
+            self.interceptor.installed(),
+            Adjustments(self).installed(),
+            blindspots.covered_for(self.tape),
+            self._taping,
+            self.recorder.tracing(),
+        ):
             yield
+
+    def start_tape(self) -> None:
+        """Not before it is needed: a script's set-up would only be slowed, and its data kept."""
+        wanted = not (self.tape.running or self.interceptor.in_compiled) and self.interceptor.active
+        if wanted and threading.get_ident() == self._thread:
+            self._taping.enter_context(self.tape.recording())
+
+    @contextmanager
+    def out_of_the_way(self) -> Iterator[None]:
+        """Around a pass of gradcli's own, which has a tracer of its own."""
+        was_on, inside = self.recorder.on, self.tape.inside
+        self.recorder.switch(False)
+        self.tape.inside = True
+        try:
+            with self.interceptor.unseen_backward():
+                yield
+        finally:
+            self.tape.inside = inside
+            self.recorder.switch(was_on)
 
     def _abandon(self) -> None:
         self.interceptor.active, self.interceptor.forked = False, True
         self.recorder.switch(False)
+        self.tape.stop()
 
     def retrace(self) -> None:
         wanted = self._tracing and self.interceptor.active and not self.interceptor.in_compiled
@@ -149,6 +182,7 @@ class Observer:
                 if self.interceptor.active:
                     self._after_backward(call, before)
             self.retrace()
+            self.start_tape()
 
     def _before_backward(self, call: BackwardCall) -> Before | None:
         before, feeds = None, set()
@@ -161,6 +195,7 @@ class Observer:
             reached = filter(None, map(self.registry.learnables.get, before.leaves))
             feeds = {optimizer for learnable in reached for optimizer in learnable.optimizers}
         self.listener.hear(events.BackwardStarts(feeds))
+        self.listener.backward_starts(call)
         if not self._measuring:  # a new step may have begun
             return None
         if not self.following:
@@ -189,11 +224,13 @@ class Observer:
             event = self.measurer.after(before, call)
             given = {m.learnable: m.tensor for m in before.members if m.tensor.is_leaf}
             self.changes.follow({each: t for each, t in given.items() if event.rows[each].grad})
-            self.checker.fed = {each for each, row in event.rows.items() if row.status == "ok"}
+            self.checker.note_fed({each for each, row in event.rows.items() if row.status == "ok"})
             self._unapplied.update(each for each, row in event.rows.items() if row.grad)
             self._finite = all(row.status != "non-finite" for row in event.rows.values())
             self._finite &= math.isfinite(event.trace.loss or 0.0)
             self.misuse.backward_ended(event.trace if before.traced else None)
+        if not (before and before.traced):
+            self.measurer.lose_sight()
         self.measurer.used_up, self.following = False, before is not None
         self._served = self._served and set()
         self.listener.hear(event)

@@ -1,189 +1,157 @@
-"""The HTML report's figures, as Plotly specifications."""
+"""The HTML report's figures."""
 
 from __future__ import annotations
 
-import html
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from itertools import cycle, groupby
 
-import plotly.graph_objects as go
-
-from gradcli.render.words import printable
+from gradcli.render.svg import Plot, Scale
 from gradcli.report import model
 from gradcli.report.model import Finding, Status, TermRow
 
-MOST_LABELS = 70
+MOST_LABELS, LONGEST_LABEL = 70, 36
+MOST_CELLS = 30_000
 MARKS: dict[Status, tuple[str, str, str]] = {
-    "none": ("None", "x", "#c62828"),
-    "zero": ("zero", "circle-open", "#b26a00"),
-    "non-finite": ("NaN or Inf", "triangle-up", "#8e24aa"),
-    "frozen": ("frozen", "square-open", "#78909c"),
+    "none": ("None", "✕", "#c62828"),
+    "zero": ("zero", "○", "#b26a00"),
+    "non-finite": ("NaN or Inf", "▲", "#8e24aa"),
+    "frozen": ("frozen", "□", "#78909c"),
 }
-LINES = ("#1565c0", "#90a4ae")
+LINES = ("#1565c0", "#90a4ae", "#ef6c00", "#2e7d32", "#8e24aa", "#c62828", "#00838f", "#6d4c41")
+SHADES = ("#dcebf7", "#bbd6ee", "#97bfe4", "#70a5d6", "#4c89c4", "#306cab", "#1c508a", "#0d3361")
 
 Point = tuple[str, Status | None, float | None]
 """A parameter's name, status and RMS gradient."""
 
 
-def _label(name: str) -> str:
-    """Plotly reads a few HTML tags in its text."""
-    return html.escape(printable(name), quote=False)
+def _names(names: Sequence[str], most: int) -> list[tuple[float, str]]:
+    short = [n if len(n) <= LONGEST_LABEL else "…" + n[1 - LONGEST_LABEL :] for n in names]
+    every = math.ceil(len(names) / most) or 1
+    return [((index + 0.5) / len(names), name) for index, name in enumerate(short)][::every]
 
 
-def _names_axis(names: Sequence[str], most: int) -> dict[str, Any]:
-    ticks = list(range(0, len(names), math.ceil(len(names) / most) or 1))
-    text = [_label(names[i] if len(names[i]) <= 40 else "…" + names[i][-39:]) for i in ticks]
-    return {
-        "tickvals": ticks,
-        "ticktext": text,
-        "tickfont": {"size": 10},
-        "automargin": True,
-        "showgrid": False,
-        "zeroline": False,
-    }
+def _room(names: Sequence[str]) -> int:
+    return 24 + 7 * min(max(map(len, names), default=0), LONGEST_LABEL)
 
 
-def _finished(figure: Any, **layout: Any) -> Any:
-    legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0}
-    layout.setdefault("showlegend", True)
-    figure.update_layout(template="none", margin={"t": 30, "r": 20}, legend=legend, **layout)
-    return figure.to_plotly_json()
+def _plottable(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
 
 
-def flow(series: dict[str, list[Point]]) -> Any:
+def flow(series: dict[str, list[Point]]) -> list[Plot]:
     """RMS by layer on a log scale. What has no logarithm is marked along the top or the bottom."""
     names = list(dict.fromkeys(name for points in series.values() for name, _, _ in points))
-    position = {name: index for index, name in enumerate(names)}
-    figure = go.Figure()
-    sizes = [
-        rms for points in series.values() for _, status, rms in points if status == "ok" and rms
-    ] or [1.0]
-    low, high = math.log10(min(sizes)), math.log10(max(sizes))
-    margin = max(0.3, 0.08 * (high - low))
-
-    def scatter(points: list[Point], heights: list[Any], **style: Any) -> None:
-        labels = [_label(name) for name, _, _ in points]
-        figure.add_scatter(
-            x=[position[p[0]] for p in points], y=heights, text=labels, mode="markers", **style
-        )
-
+    position = {name: (index + 0.5) / len(names) for index, name in enumerate(names)}
+    sizes = (rms for points in series.values() for _, s, rms in points if s == "ok" and rms)
+    scale = Scale(sizes, log=True, margin=0.12)
+    plot = Plot(320 + _room(names), max(80, _room(names) // 2), _room(names))
+    plot.y_axis(scale.ticks(), "RMS gradient")
+    plot.x_axis(_names(names, MOST_LABELS))
     for row, ((title, points), color) in enumerate(zip(series.items(), LINES)):
-        live = [point for point in points if point[1] == "ok" and point[2]]
-        marker = {"color": color, "size": 4 if len(names) > 200 else 7}
-        hover = "%{text}<br>%{y:.2e}<extra></extra>"
-        scatter(
-            live,
-            [rms for _, _, rms in live],
-            name=_label(title),
-            marker=marker,
-            hovertemplate=hover,
-        )
-        for status, (word, symbol, tint) in MARKS.items():
-            if marked := [point for point in points if point[1] == status]:
-                offset = margin * (1 + row / 2)
-                height = 10 ** min(high + offset if status == "non-finite" else low - offset, 308)
-                name = f"{word} ({_label(title)})" if len(series) > 1 else word
-                style = {"color": tint, "symbol": symbol, "size": 8}
-                scatter(
-                    marked, [height] * len(marked), name=name, marker=style, hovertemplate="%{text}"
-                )
-    return _finished(
-        figure,
-        height=480,
-        xaxis=_names_axis(names, MOST_LABELS) | {"tickangle": -60},
-        yaxis=_log_axis("RMS gradient"),
-    )
+        plot.key("●", color, title)
+        for name, status, rms in points:
+            if status == "ok" and rms:
+                plot.mark(position[name], scale(rms), "●", color, f"{name}, {title}: {rms:.2e}")
+        for status, (word, glyph, tint) in MARKS.items():
+            if marked := [name for name, its, _ in points if its == status]:
+                plot.key(glyph, tint, f"{word} ({title})" if len(series) > 1 else word)
+                edge = 0.02 + 0.04 * row
+                for name in marked:
+                    height = 1 - edge if status == "non-finite" else edge
+                    plot.mark(position[name], height, glyph, tint, f"{name}, {title}: {word}")
+    return [plot]
 
 
-def heat_map(steps: dict[int, list[Point]]) -> Any:
-    """log10 of the RMS, by layer and step."""
+def heat_map(steps: dict[int, list[Point]]) -> list[Plot]:
+    """The RMS by layer, with a column for each measured step."""
     names = list(dict.fromkeys(name for points in steps.values() for name, _, _ in points))
-    columns = [{name: (status, rms) for name, status, rms in points} for points in steps.values()]
-    cells = [[column.get(name, (None, None)) for column in columns] for name in names]
-    common = {"x": list(map(str, steps)), "y": list(range(len(names))), "hoverongaps": False}
-    labels = [[_label(name)] * len(columns) for name in names]
-    figure = go.Figure()
-    figure.add_heatmap(
-        z=[
-            [round(math.log10(rms), 2) if status == "ok" and rms else None for status, rms in row]
-            for row in cells
-        ],
-        text=labels,
-        colorscale="Viridis",
-        colorbar={"title": {"text": "log10 RMS"}, "thickness": 12},
-        hovertemplate="%{text}<br>step %{x}: 1e%{z}<extra></extra>",
-        **common,
-    )
-    for marked, (word, _, tint) in MARKS.items():
-        grid = [[1 if status == marked else None for status, _ in row] for row in cells]
-        if any(map(any, grid)):
-            figure.add_heatmap(
-                z=grid,
-                text=labels,
-                name=word,
-                colorscale=[tint, tint],
-                showscale=False,
-                showlegend=True,
-                hovertemplate="%{text}<br>step %{x}",
-                **common,
-            )
-    height = min(900, 130 + 14 * len(names))
-    return _finished(
-        figure,
-        height=height,
-        xaxis={"type": "category", "title": {"text": "step"}, "nticks": 25, "automargin": True},
-        yaxis=_names_axis(names, (height - 130) // 14) | {"autorange": "reversed"},
-    )
+    numbers = list(steps)[:: -math.ceil(len(steps) * len(names) / MOST_CELLS)][::-1]
+    columns = [{name: (status, rms) for name, status, rms in steps[n]} for n in numbers]
+    sizes = (rms for column in columns for s, rms in column.values() if s == "ok" and rms)
+    scale, levels = Scale(sizes, log=True, margin=0), len(SHADES)
+
+    def paint(status: Status | None = None, rms: float | None = None) -> tuple[str, str] | None:
+        if status == "ok" and rms:
+            level = min(int(scale(rms) * levels), levels - 1)
+            least = 10 ** (scale.low + level / levels * (scale.high - scale.low))
+            return SHADES[level], f"{least:.0e}"
+        return (MARKS[status][2], MARKS[status][0]) if status in MARKS else None
+
+    areas: dict[tuple[str, str], list[Sequence[float]]] = defaultdict(list)
+    for row, name in enumerate(reversed(names)):
+        start = 0
+        for key, run in groupby(paint(*column.get(name, ())) for column in columns):
+            end = start + len(list(run))
+            if key:
+                edges = start / len(numbers), row / len(names), end / len(numbers)
+                areas[key].append((*edges, (row + 1) / len(names)))
+            start = end
+    plot = Plot(min(900, 100 + 14 * len(names)), _room(names))
+    for color, word in sorted(areas, key=lambda key: (*SHADES, key[0]).index(key[0])):
+        plot.boxes(areas[color, word], color, word)
+        plot.key("■", color, word)
+    plot.y_axis((1 - y, name) for y, name in _names(names, (plot.height - 100) // 14))
+    plot.x_axis(_names(list(map(str, numbers)), 20), "measured step")
+    return [plot]
 
 
-def _log_axis(title: str) -> dict[str, Any]:
-    return {"type": "log", "title": {"text": title}, "exponentformat": "power", "automargin": True}
-
-
-def shares(rows: list[TermRow]) -> Any:
+def shares(rows: list[TermRow]) -> list[Plot]:
     """Which term drives which module."""
-    figure = go.Figure()
-    for row in rows:
-        figure.add_bar(
-            x=list(map(_label, row.modules)), y=list(row.modules.values()), name=_label(row.name)
+    names = list(dict.fromkeys(name for row in rows for name in row.modules))
+    scale = Scale(filter(_plottable, (n for r in rows for n in r.modules.values())), True, 0.15)
+    plot = Plot(260 + _room(names), max(80, _room(names) // 2), _room(names))
+    plot.y_axis(scale.ticks(), "gradient norm")
+    plot.x_axis(_names(names, MOST_LABELS))
+    for index, (row, color) in enumerate(zip(rows, cycle(LINES))):
+        plot.key("■", color, row.name)
+        for name, norm in row.modules.items():
+            ends = (names.index(name) + 0.1 + 0.8 * n / len(rows) for n in (index, index + 1))
+            left, right = (end / len(names) for end in ends)
+            if _plottable(norm):
+                plot.boxes(
+                    [(left, 0, right, scale(norm))], color, f"{row.name}, {name}: {norm:.3g}"
+                )
+    return [plot]
+
+
+def _by_step(series: list[tuple[str, dict[int, float | None]]], title: str, steps: Scale) -> Plot:
+    values = [v for _, points in series for v in points.values() if v is not None and _plottable(v)]
+    scale, plot = Scale(values, log=True), Plot(240)
+    plot.y_axis(scale.ticks(), title)
+    plot.x_axis(steps.ticks(least_step=1), "step")
+    for (name, points), color in zip(series, cycle(LINES)):
+        if name:
+            plot.key("●", color, name)
+        places = (
+            (steps(step), scale(value)) if value is not None and _plottable(value) else None
+            for step, value in points.items()
         )
-    axis = {"type": "category", "automargin": True}
-    return _finished(figure, height=340, xaxis=axis, yaxis=_log_axis("gradient norm"))
+        plot.line(places, color, stroke_width=1.3)
+    return plot
 
 
-def over_steps(terms: list[tuple[str, dict[int, TermRow]]]) -> Any:
-    figure = go.Figure()
-    for name, steps in terms:
-        norms = [row.grad_norm for row in steps.values()]
-        figure.add_scatter(x=list(steps), y=norms, name=_label(name), mode="lines+markers")
-    axis = {"title": {"text": "step"}, "automargin": True}
-    return _finished(figure, height=340, xaxis=axis, yaxis=_log_axis("gradient norm"))
+def over_steps(terms: list[tuple[str, dict[int, TermRow]]]) -> list[Plot]:
+    series = [(name, {n: r.grad_norm or None for n, r in rows.items()}) for name, rows in terms]
+    return [_by_step(series, "gradient norm", Scale(n for _, rows in terms for n in rows))]
 
 
-def curve(points: list[model.Point], findings: list[Finding]) -> Any:
+def curve(points: list[model.Point], findings: list[Finding]) -> list[Plot]:
     """The loss above the gradient norm, with a line at the step of each finding."""
-    figure, steps = go.Figure(), [point.step for point in points]
-    axes = {}
-    for field, title, axis, domain in (
-        ("loss", "loss", "", [0.54, 1]),
-        ("grad_norm", "gradient norm", "2", [0, 0.46]),
-    ):
-        values = [getattr(point, field) for point in points]
-        values = [None if each is None or not math.isfinite(each) else each for each in values]
-        line = {"color": LINES[0], "width": 1}
-        figure.add_scatter(x=steps, y=values, name=title, mode="lines", line=line, yaxis=f"y{axis}")
-        kind = "log" if all(each is None or each > 0 for each in values) else "linear"
-        axes[f"yaxis{axis}"] = _log_axis(title) | {"type": kind, "domain": domain}
-    marked: dict[int, dict[str, None]] = {}
+    steps = Scale([point.step for point in points], margin=0.01)
+    marked: dict[int, dict[str, None]] = defaultdict(dict)
     for found in findings:
-        marked.setdefault(found.step, {})[found.code] = None
-    for step, codes in marked.items():
-        line = {"color": MARKS["none"][2], "width": 1, "dash": "dot"}
-        figure.add_shape(type="line", x0=step, x1=step, y0=0, y1=1, yref="paper", line=line)
-        text = _label(", ".join(codes))
-        figure.add_annotation(
-            x=step, y=0.5, yref="paper", text=text, showarrow=False, bgcolor="#fff"
-        )
-    xaxis = {"title": {"text": "step"}, "anchor": "y2", "automargin": True, "zeroline": False}
-    return _finished(figure, height=440, xaxis=xaxis, showlegend=False, **axes)
+        marked[found.step][found.code] = None
+    plots = []
+    for field, title in (("loss", "loss"), ("grad_norm", "gradient norm")):
+        plot = _by_step([("", {p.step: getattr(p, field) for p in points})], title, steps)
+        for row, (step, codes) in enumerate(sorted(marked.items())):
+            share, color = steps(step), MARKS["none"][2]
+            plot.line([(share, 0), (share, 1)], color, stroke_dasharray="2 4")
+            x, y = plot.at(share, 1)
+            place = {"x": x, "y": y - 4 - 12 * (row % 2), "fill": color}
+            text = f"{', '.join(codes)} (step {step:,})"
+            plot.add("text", text, text_anchor="end" if share > 0.5 else "start", **place)  # type: ignore[arg-type]
+        plots.append(plot)
+    return plots

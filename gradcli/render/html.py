@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gradcli.render import outline, terms, updates, words
+from gradcli.render import charts, outline, terms, updates, words
 from gradcli.render.view import View, zero_share
 from gradcli.report.compare import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
@@ -24,8 +24,6 @@ _templates = Environment(
 
 
 def report(result: Report, view: View) -> str:
-    from gradcli.render import charts
-
     def points(rows: list[ParameterRow]) -> list[charts.Point]:
         return [
             (row.name, row.status, row.grad.rms if row.grad else None) for row in view.grouped(rows)
@@ -59,8 +57,6 @@ def fragment(result: Report) -> str:
 
 
 def comparison(result: Comparison, view: View) -> str:
-    from gradcli.render import charts
-
     def points(side: str) -> list[Any]:
         found = []
         for row in sorted(view.changes(result.parameters), key=lambda row: row.position):
@@ -163,9 +159,5 @@ def _table(titles: Sequence[str], rows: list[tuple[list[str], list[Any]]]) -> di
 
 
 def _page(figures: dict[str, Any], **parts: Any) -> str:
-    from plotly.offline import get_plotlyjs
-
-    library = get_plotlyjs() if figures else ""
-    return _templates.get_template("page.html").render(
-        words=words, figures=figures, plotly=library, standalone=True, **parts
-    )
+    page = _templates.get_template("page.html")
+    return page.render(words=words, figures=figures, standalone=True, **parts)

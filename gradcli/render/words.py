@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -61,6 +62,8 @@ def header(report: Report) -> dict[str, str]:
             parts.insert(0, f"steps {first.step} to {last.step}")
         if parts:
             lines["result"] = ", ".join(parts)
+    if saved := source.get("saved_fault"):
+        lines["fault"] = f"gradcli inspect {shlex.quote(str(saved))}"
     return lines
 
 
@@ -111,16 +114,16 @@ def remarks(group: list[TensorRow]) -> list[str]:
     return list(dict.fromkeys(filter(None, said)))[:4]
 
 
+def _numbered(noun: str, numbers: list[int], most: int = 8) -> str:
+    more = f" and {len(numbers) - most:,} more" * (len(numbers) > most)
+    listed = f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:most]))}{more}"
+    return listed if numbers else ""
+
+
 def headline(found: Finding) -> str:
-    ranks = (
-        f"rank{'s' * (len(found.ranks) > 1)} {', '.join(map(str, found.ranks))}"
-        if found.ranks
-        else ""
-    )
-    context = ", ".join(
-        filter(None, [found.spec, f"step {found.step}" if found.step else "", ranks])
-    )
-    return found.message + (f" ({context})" if context else "")
+    step = f"step {found.step}" if found.step else ""
+    context = found.spec, step, _numbered("rank", found.ranks), _numbered("sample", found.samples)
+    return found.message + (f" ({', '.join(filter(None, context))})" if any(context) else "")
 
 
 def subject_lines(found: Finding) -> list[str]:

@@ -51,14 +51,21 @@ class Snapshot:
 @contextmanager
 def left_as_found(model: nn.Module) -> Iterator[None]:
     state = Snapshot(model)
-    tensors = [*model.parameters(), *(entry.tensor for entry in inventory.strays(model))]
+    try:
+        with gradients_aside([*model.parameters(), *(e.tensor for e in inventory.strays(model))]):
+            yield
+    finally:
+        state.restore()
+
+
+@contextmanager
+def gradients_aside(tensors: list[Tensor]) -> Iterator[None]:
     grads = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
     for tensor, _ in grads:
         tensor.grad = None  # or backward would add to the caller's tensor
     try:
         yield
     finally:
-        state.restore()
         for tensor, grad in grads:
             tensor.grad = grad
 

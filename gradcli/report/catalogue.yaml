@@ -612,6 +612,18 @@ backward-error:
     +         h.register_hook(lambda grad: grad - grad.mean(0))
               return self.head(h)
 
+spike:
+  severity: info
+  summary: "the gradient norm jumps far above its recent level"
+  explanation: >-
+    A step's global gradient norm is over 10 times the median of the last 50 steps, and over 4
+    times their highest. Under `run`, that step and the one before are replayed on the same
+    weights. The finding points at the first op where the two part, and names the samples that
+    carry the difference. Many spikes are one finding, about the first, unless a later one has
+    twice as many orders of magnitude.
+  help: >-
+    look at what this op is given in that step; clipping only limits the harm
+
 unmatched-allow:
   severity: info
   summary: "an `allow` entry matches no finding"

@@ -21,6 +21,7 @@ OMITTED_WHEN_EMPTY = {
     "label",
     "shard",
     "ranks",
+    "samples",
     "last_step",
     "spec",
     "overflowed",

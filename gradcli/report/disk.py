@@ -40,7 +40,7 @@ def _is_stream(path: Path) -> bool:
 
 
 def _beside(path: Path) -> Path:
-    return path.with_name(f".gradcli-{os.getpid()}.tmp")
+    return path.with_name(f".gradcli-{os.getpid()}{path.suffix}.tmp")
 
 
 def require_writable(path: Path) -> None:
@@ -59,12 +59,11 @@ def require_writable(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
+def replaced_by(path: Path) -> Iterator[Path]:
+    """The name for a file that takes the place of `path` once it is whole."""
     temporary = path if _is_stream(path) else _beside(path.resolve())
     try:
-        with temporary.open("wb") as file:
-            yield file
+        yield temporary
         if temporary != path:
             os.replace(temporary, path.resolve())
     except OSError as error:
@@ -74,6 +73,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         if temporary != path:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    with replaced_by(path) as temporary, temporary.open("wb") as file:
+        yield file
 
 
 def write_text(path: Path, text: str) -> None:

@@ -132,6 +132,7 @@ class Finding:
     last_step: int | None = None  # set where it was gone by the end
     ranks: list[int] = field(default_factory=list)
     spec: str = ""  # set where one report covers several specs
+    samples: list[int] = field(default_factory=list)  # that carry the fault, where only some do
 
 
 CallKind = Literal["backward", "unscale", "clip", "update", "clear", "schedule"]

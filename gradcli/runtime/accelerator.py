@@ -24,6 +24,7 @@ TROUBLES = {
 }
 
 
+@cache
 def kind() -> str | None:
     """`cuda`, `mps`, `xpu` and so on, if this torch was built for one."""
     with suppress(RuntimeError):
@@ -45,7 +46,9 @@ def in_use() -> list[Any]:
 
 def is_capturing() -> bool:
     """A graph is being captured, which any read by the host would end."""
-    return any(getattr(each, "is_current_stream_capturing", bool)() for each in in_use())
+    return bool(kind()) and any(
+        getattr(each, "is_current_stream_capturing", bool)() for each in in_use()
+    )
 
 
 def trouble(error: BaseException) -> GradcliError | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,26 +27,41 @@ def readable(tensor: Tensor) -> bool:
 
 
 def read_health(
-    readings: Readings, tensor: Tensor | None, then: Callable[[Health], object]
+    readings: Readings,
+    tensor: Tensor | None,
+    then: Callable[[Health], object],
+    closely: bool = False,
 ) -> None:
-    """`then` is not called for a tensor that cannot be read."""
+    """`then` is not called for a tensor that cannot be read. `closely` always gives `peaks`."""
     if tensor is None or not readable(tensor):
         return
-    size = tensor.numel()
+    size, peaks = tensor.numel(), list[list[float]]()
 
     def pool(figures: list[float]) -> None:
         nonzero, nans, infs, lows, highs = (figures[start::5] for start in range(5))
         ends = (math.nan, math.nan) if any(nans) else (min(lows), max(highs))
-        then(Health(size, size - int(sum(nonzero)), int(sum(nans)), int(sum(infs)), *ends))
+        then(Health(size, size - int(sum(nonzero)), int(sum(nans)), int(sum(infs)), *ends, peaks))
 
     try:
         data = stored(tensor.detach())
         if data.is_cpu or not data.numel():
-            then(_health(data, size))
-        else:
+            health = _health(data, size)
+            if closely or not health.finite:
+                _read_peaks(readings, tensor, peaks, 1 << 16)
+            then(health._replace(peaks=peaks) if peaks else health)
+        else:  # whether they matter is not known before the read
+            _read_peaks(readings, tensor, peaks, 1 << 16 if closely else 1 << 10)
             readings.add(torch.cat([_counts(part) for part in flattened(data).split(PIECE)]), pool)
     except RuntimeError:  # a dtype without these ops
         pass
+
+
+def _read_peaks(readings: Readings, tensor: Tensor, peaks: list[list[float]], most: int) -> None:
+    if tensor.layout is torch.strided and tensor.is_floating_point() and tensor.numel():
+        magnitudes = tensor.detach().abs()[..., None]
+        for dim in range(min(tensor.dim(), 2)):
+            along = magnitudes.amax([other for other in range(tensor.dim() + 1) if other != dim])
+            readings.add(along if len(along) <= most else along[:1], peaks.append)
 
 
 def _health(data: Tensor, size: int) -> Health:
@@ -75,18 +91,20 @@ def read_total(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], o
     readings.add(total.abs() if total.is_complex() else total, then)
 
 
-def read_norm(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
-    """To about 1e-4, in one reading that no NaN or Inf escapes. It may overflow to Inf."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
-        tensor = stored(private.local_part(tensor))
-    if tensor.itemsize <= 2:
-        norm = torch.linalg.vector_norm(tensor, dtype=torch.float32)
-    elif tensor.numel() > CPU_CHUNK and tensor.is_cpu and tensor.is_floating_point():
-        flat = flattened(tensor)
-        norm = torch.stack([part @ part for part in flat.split(1 << 20)]).sum().sqrt()
-    else:
-        norm = torch.linalg.vector_norm(tensor)
-    readings.add(norm, then)
+def read_norms(readings: Readings, tensors: list[Tensor], norms: list[float]) -> None:
+    """Fills `norms`: to about 1e-4, in one reading that no NaN or Inf escapes. One may overflow."""
+    norms[:] = [0.0] * len(tensors)
+    for index, tensor in enumerate(tensors):
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            tensor = stored(private.local_part(tensor))
+        if tensor.dtype is not torch.float32 or not tensor.is_cpu:
+            wide = torch.float32 if tensor.itemsize <= 2 else None
+            norm = torch.linalg.vector_norm(tensor, dtype=wide)
+            readings.add(norm, partial(norms.__setitem__, slice(index, index + 1)))
+        elif tensor.numel() <= CPU_CHUNK:
+            norms[index] = torch.linalg.vector_norm(tensor).item()
+        else:  # `dot` takes a third of the time
+            norms[index] = math.sqrt(sum(p.dot(p).item() for p in flattened(tensor).split(1 << 20)))
 
 
 def read_has_nan(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:

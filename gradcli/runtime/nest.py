@@ -47,23 +47,23 @@ def tensors(nest: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Te
             yield from tensors(part, joined(path, name), depth + 1)
 
 
-def mapped(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
-    """A copy of a nest, with `function` applied to each tensor."""
+def mapped(function: Callable[[Any], Any], nest: Any, kind: Any = Tensor) -> Any:
+    """A copy of a nest, with `function` applied to each tensor, or each of another `kind`."""
 
     def visit(part: Any) -> Any:
-        if isinstance(part, Tensor):
+        if isinstance(part, kind):
             return function(part)
         if isinstance(part, PackedSequence):  # its `batch_sizes` belong on the CPU
             data, sizes, *indices = part
-            return PackedSequence(function(data), sizes, *mapped(function, indices))
+            return PackedSequence(function(data), sizes, *mapped(function, indices, kind))
         if not parts(part) or isinstance(part, Distribution):
             return part
         twin = copy.copy(part)
         if isinstance(twin, MutableMapping):
-            twin.update(mapped(function, dict(twin)))
+            twin.update(mapped(function, dict(twin), kind))
         elif not isinstance(twin, Mapping | list | tuple):
             for name, value in parts(part).items():
-                object.__setattr__(twin, name, mapped(function, value))  # it may be frozen
+                object.__setattr__(twin, name, mapped(function, value, kind))  # it may be frozen
         return twin
 
     return private.map_leaves(visit, nest, whole=(PackedSequence,))

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from gradcli.runtime import accelerator
+from gradcli.runtime.patching import patched
 
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 SWITCHES_GRADIENTS = torch._C._set_grad_enabled.__name__
@@ -26,6 +27,10 @@ THIN_FILES = ("_tensor.py", "overrides.py", "functional.py", "_device.py")
 
 MODULE_CALL = nn.Module._call_impl.__code__
 """The code of the frame that calls a module; it has `self`, `args` and `kwargs`."""
+
+call_module: Any = nn.Module._call_impl
+
+DATA_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 
 _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
@@ -47,6 +52,8 @@ _PROGRAM_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 autocast_off: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 
 is_unobserved: Callable[[], bool] = torch._C._is_torch_function_all_disabled
+
+observed: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 
 jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
 
@@ -79,6 +86,12 @@ def modes() -> list[TorchFunctionMode]:
 
 def place_mode(mode: TorchFunctionMode, present: bool) -> None:
     """Add or remove a mode beneath the user's, whose `with` blocks each pop the top one."""
+    number = torch._C._len_torch_function_stack()
+    if not number and present:  # the usual cases, which run several times in every step
+        return torch._C._push_on_torch_function_stack(mode)
+    if number == 1 and not present and torch._C._get_function_stack_at(0) is mode:
+        torch._C._pop_torch_function_stack()
+        return None
     others = [other for other in modes() if other is not mode]
     for _ in modes():
         torch._C._pop_torch_function_stack()
@@ -86,6 +99,40 @@ def place_mode(mode: TorchFunctionMode, present: bool) -> None:
         others.insert(sum(isinstance(other, DeviceContext) for other in others), mode)
     for each in others:
         torch._C._push_on_torch_function_stack(each)
+    return None
+
+
+def module_calls_through(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`replacement` takes the place of `call_module`."""
+    return patched(nn.Module, "_call_impl", replacement)
+
+
+def replica_of(module: nn.Module) -> nn.Module:
+    """What computes, inside the wrappers that only compile a module or keep its replicas alike."""
+    while type(module).__name__ in ("DistributedDataParallel", "DataParallel", "OptimizedModule"):
+        module = getattr(module, WRAPPERS[type(module).__name__])
+    return module
+
+
+def autocast_dtypes() -> dict[str, torch.dtype] | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    on = filter(torch.is_autocast_enabled, {"cpu", accelerator.kind() or "cpu"})
+    return {device: torch.get_autocast_dtype(device) for device in on}
+
+
+class CollectivesRefused(TorchDispatchMode):
+    """Inside, an op that would wait for other ranks raises."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("it would make collectives")
+        return func(*args, **(kwargs or {}))
+
+
+def address(tensor: Tensor) -> int:
+    """The same for all views of one memory."""
+    return tensor.untyped_storage().data_ptr()
 
 
 def version(tensor: Tensor) -> int:
@@ -243,7 +290,7 @@ def inside_optimizer_step(frame: FrameType | None) -> bool:
     return steps > 1
 
 
-def communicates_in_backward(model: nn.Module) -> bool:
+def communicates(model: nn.Module) -> bool:
     """Even under `autograd.grad`, which leaves DDP's own hooks alone."""
     return any(
         hasattr(type(module), "_get_fsdp_state")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from gradcli.runtime import accelerator
+from gradcli.runtime import accelerator, private
 
 GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 MOST_MET = 64
@@ -47,31 +47,48 @@ def _restorer(generator: Any) -> Callable[[], object]:
     return partial(generator.set_state, generator.get_state())
 
 
+def _streams() -> dict[str, Any]:
+    """The states of the global streams."""
+    states = {"python": random.getstate(), "numpy": numpy.random.get_state()}
+    states["cpu"] = torch.default_generator.get_state()
+    for module in accelerator.in_use():
+        for index in range(module.device_count()):
+            states[f"device {index}"] = module.get_rng_state(index)
+    return states
+
+
 class RandomState:
     def __init__(self, held: Iterable[object] = ()) -> None:
         """Any generators among `held` are saved too."""
-        self.python = random.getstate()
-        self.numpy: Any = numpy.random.get_state()
+        self.streams = _streams()
         own = (each for each in held if issubclass(type(each), GENERATORS))
-        self.restorers = list(map(_restorer, [torch.default_generator, *_met.values(), *own]))
-        for module in accelerator.in_use():
-            for index in range(module.device_count()):
-                self.restorers.append(
-                    partial(module.set_rng_state, module.get_rng_state(index), index)
-                )
+        self.restorers = list(map(_restorer, [*_met.values(), *own]))
         _open.add(self)
 
     def restore(self) -> None:
-        random.setstate(self.python)
-        numpy.random.set_state(self.numpy)
+        random.setstate(self.streams["python"])
+        numpy.random.set_state(self.streams["numpy"])
+        torch.default_generator.set_state(self.streams["cpu"])
+        for module in accelerator.in_use():
+            for index in range(module.device_count()):
+                if (state := self.streams.get(f"device {index}")) is not None:
+                    module.set_rng_state(state, index)
         for restore in self.restorers:
             restore()
 
     def python_drew(self) -> bool:
         """`random` or NumPy has been drawn from since."""
         now: Any = numpy.random.get_state()
-        same_numpy = now[2] == self.numpy[2] and (now[1] == self.numpy[1]).all()
-        return random.getstate() != self.python or not same_numpy
+        then = self.streams["numpy"]
+        same_numpy = now[2] == then[2] and (now[1] == then[1]).all()
+        return random.getstate() != self.streams["python"] or not same_numpy
+
+    def drew(self) -> bool:
+        """Any stream may have been drawn from since."""
+        now = [(v, self.streams.get(k)) for k, v in _streams().items() if torch.is_tensor(v)]
+        with private.unobserved():
+            same = all(then is not None and torch.equal(state, then) for state, then in now)
+        return not same or bool(self.restorers) or self.python_drew()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import numpy
 import torch
 
 from gradcli.facts.stacks import Frame, Stack
-from gradcli.runtime.boundary import outermost
+from gradcli.runtime.boundary import as_if_from, outermost
 from gradcli.runtime.private import MODULE_CALL, THIN_FILES
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -48,13 +48,13 @@ def owner(file: str) -> Literal["hidden", "library", "user"]:
     return "hidden" if standard else "user"
 
 
-_BOUNDARY = outermost.__code__
+_BOUNDARY, _RESUMED = outermost.__code__, as_if_from.__code__
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     """Every frame up to `outermost`, innermost first."""
     frame = frame or sys._getframe(1)
-    while frame is not None and frame.f_code is not _BOUNDARY:
+    while frame is not None and frame.f_code is not _BOUNDARY and frame.f_code is not _RESUMED:
         yield frame
         frame = frame.f_back
 
@@ -74,6 +74,8 @@ def locate(frame: FrameType | None = None) -> tuple[Stack, bool]:
             found.append(Frame(code.co_filename, frame.f_lineno, code.co_name, kind == "library"))
         elif code is MODULE_CALL:
             in_call = True
+        elif code is _RESUMED:
+            return (*found, *frame.f_locals["stack"]), in_call
         frame = frame.f_back
     return tuple(found), in_call
 

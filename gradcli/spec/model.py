@@ -69,6 +69,8 @@ class Spec:
     @property
     def source(self) -> str:
         """The module of `gradcli.load` that loads this model."""
+        if self.model.startswith("step:"):
+            return "step"
         if self.model.startswith(("hf:", "timm:")):
             return "huggingface" if self.model.startswith("hf:") else "timm"
         return "python" if any(mark in self.model for mark in ":./") else "vision"

@@ -101,6 +101,8 @@ def _model(item: Item) -> str:
     scheme, _, rest = text.partition(":")
     if scheme == "fn" and rest:
         return "fn:" + _code(item, rest)
+    if scheme == "step" and rest:
+        return f"step:{item.path(rest)}"
     if scheme in ("hf", "timm") and rest and Path(item.path(rest)).is_dir():
         return f"{scheme}:{item.path(rest)}"
     return _code(item)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,13 +15,16 @@ from torch.autograd.variable import VariableMeta
 
 from gradcli.runtime import nest, private, sites
 from gradcli.runtime.patching import patched
+from gradcli.trace import tape as taping
 from gradcli.trace import tracer as tracing
+from gradcli.trace.tape import Tape
 from gradcli.trace.tracer import Tracer
 
 if TYPE_CHECKING:
     from gradcli.trace.recorder import Recorder
 
 _recorders: list[Recorder] = []
+_tapes: list[Tape] = []
 
 _apply = vars(Function)["apply"]
 _new_parameter = nn.Parameter.__new__
@@ -51,6 +55,18 @@ def covered(recorder: Recorder) -> Iterator[None]:
         _recorders.append(recorder)
         stack.callback(_recorders.remove, recorder)
         yield
+
+
+@contextmanager
+def covered_for(tape: Tape) -> Iterator[None]:
+    show = _reissuing(vars(warnings)["_showwarnmsg"])
+    apply = classmethod(_function_apply)
+    with patched(Function, "apply", apply), patched(warnings, "_showwarnmsg", show):
+        _tapes.append(tape)
+        try:
+            yield
+        finally:
+            _tapes.remove(tape)
 
 
 def _rewrapped(op: str, result: Tensor, data: Any) -> Tensor:
@@ -89,13 +105,14 @@ private.stand_in_for_builtin(_overridden_by_others, _has_torch_function)
 
 
 def _reissuing(show: Callable[[warnings.WarningMessage], None]) -> Callable[..., None]:
-    """Python puts an op's warning on the op's caller, which is the tracer. Move it on."""
+    """Python puts an op's warning on the op's caller, which is a mode of ours. Move it on."""
 
     def reissue(warning: warnings.WarningMessage) -> None:
-        frame = sites.caller() if warning.filename == tracing.__file__ else None
+        mode = next((m for m in (tracing, taping) if warning.filename == m.__file__), None)
+        frame = sites.caller() if mode else None
         if frame is None:
             return show(warning)
-        getattr(tracing, "__warningregistry__", {}).clear()  # another line may give it too
+        getattr(mode, "__warningregistry__", {}).clear()  # another line may give it too
         warnings.warn_explicit(
             warning.message,
             warning.category,
@@ -135,11 +152,17 @@ def record_opaque(tracer: Tracer, op: str, arguments: Any, result: Any) -> None:
 
 def _function_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Code like `square = Square.apply` keeps this wrapper for good, so it must work on its own.
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return cls.apply(*args, **kwargs)
+    if _tapes and not _tapes[-1].inside:
+        return _tapes[-1].whole(cls.apply, partial(_traced_apply, cls), args, kwargs)
+    return _traced_apply(cls, *args, **kwargs)
+
+
+def _traced_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     apply = _apply.__get__(None, cls)
     recorder = _tracing()
-    if recorder is None or recorder.tracer.in_function or private.in_transform():
+    if not recorder or recorder.tracer.in_function or private.in_transform():
         return apply(*args, **kwargs)
     return recorder.functions.apply(cls, apply, args, kwargs)
 

@@ -90,9 +90,10 @@ class Probes:
         guard: Guard,
         readings: Readings,
         on_node: Sequence[Callable[[Node, Any], None]],
+        closely: bool,
     ) -> None:
         self.value_of, self.guard, self.readings = value_of, guard, readings
-        self.on_node = on_node
+        self.on_node, self.closely = on_node, closely
         self.fired: list[Node] = []
         self.running: dict[int, list[Node]] = defaultdict(list)  # each device has its own thread
         self.elements = 0
@@ -105,7 +106,7 @@ class Probes:
     def _look(self, value: Value, tensor: Tensor) -> None:
         self.fresh.add(value)
         value.health = None
-        read_health(self.readings, tensor, partial(setattr, value, "health"))
+        read_health(self.readings, tensor, partial(setattr, value, "health"), self.closely)
 
     def read(self, value: Value, tensor: Tensor, start: int) -> None:
         """A leaf may have been updated since an earlier pass looked at it."""
@@ -177,14 +178,14 @@ class Probes:
         record.outgoing = [None] * len(grads)
         with self.guard:
             for index, grad in enumerate(grads):
-                read_health(self.readings, grad, partial(record.outgoing.__setitem__, index))
+                then = partial(record.outgoing.__setitem__, index)
+                read_health(self.readings, grad, then, self.closely)
         self.fired.append(record)
 
 
 def _received(node: Node, health: Health) -> None:
     if first := node.incoming:
-        counts = (first[index] + health[index] for index in range(4))
-        size, zeros, nans, infs = map(int, counts)
+        size, zeros, nans, infs = (a + b for a, b in zip(first[:4], health[:4]))
         health = Health(
             size, zeros, nans, infs, min(first.low, health.low), max(first.high, health.high)
         )

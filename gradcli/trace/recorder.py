@@ -50,9 +50,10 @@ class Recorder:
         self._caught: list[Tampering] = []
         self._stats: dict[int, GradStats] = {}
 
-    def begin(self, probed: bool, keep_leaves: bool = False) -> None:
+    def begin(self, probed: bool, keep_leaves: bool = False, closely: bool = False) -> None:
+        """`closely` probes each sample of every tensor, and not only of one with NaN or Inf."""
         earlier = self.tracer.probes
-        self.tracer.begin(probed)
+        self.tracer.begin(probed, closely)
         if earlier and self.tracer.probes:
             self.tracer.probes.succeed(earlier)
         self.watcher.begin(keep_leaves)

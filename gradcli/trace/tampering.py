@@ -92,14 +92,14 @@ class TamperWatch:
     def _node_made(self, record: Node, node: Any) -> None:
         for tensor in private.saved_tensors(node):
             if readable(tensor) and tensor.layout is torch.strided:
-                self._saved[_storage(tensor)].append((record, tensor, []))
+                self._saved[private.address(tensor)].append((record, tensor, []))
 
     def _about_to_run(self, op: str, operands: list[Tensor]) -> None:
         if not (operands and ops.writes_first_argument(op) and readable(operands[0])):
             return
         value = self.tracer.known.get(operands[0])
         if value and (value.severed or op == "data=") and operands[0].layout is torch.strided:
-            savers = self._saved.get(storage := _storage(operands[0]), [])
+            savers = self._saved.get(storage := private.address(operands[0]), [])
             savers[:] = [(node, t, first or self.signature(t)) for node, t, first in savers]
             self._writes += [(storage, self.tracer.time + 1, sites.here())] * bool(savers)
 
@@ -177,7 +177,3 @@ class TamperWatch:
         self.tracer.readings.add(
             torch.stack([(old != new).any(), scaled | (shrunk & ~one_sign)]), judged
         )
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

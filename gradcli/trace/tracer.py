@@ -50,14 +50,16 @@ class Tracer(TorchFunctionMode):
         self._in_call = False
         self.begin(probed=False)
 
-    def begin(self, probed: bool) -> None:
+    def begin(self, probed: bool, closely: bool = False) -> None:
         """Start a new pass. A probed one also looks at every value and gradient."""
         self.start = self.time + 1
         self.values: list[Value] = []
         self.reads_older_graph = False
         self.escapes = Escapes()
         self.probes = (
-            Probes(self.value_of, self.guard, self.readings, self.on_node) if probed else None
+            Probes(self.value_of, self.guard, self.readings, self.on_node, closely)
+            if probed
+            else None
         )
 
     @property
@@ -73,7 +75,7 @@ class Tracer(TorchFunctionMode):
         if name is None:
             name = self._names[func] = ops.name_of(func)
         if name in ops.DROP_ARGUMENTS:
-            kwargs = _with_dropped_arguments(func, args, kwargs or {})
+            kwargs = with_dropped_arguments(func, args, kwargs or {})
         if self.on_backward and not self.exhausted:
             return self._in_backward(name, func, args, kwargs or {})
         if name in ops.METADATA or self.muted or self.exhausted or private.jit_is_tracing():
@@ -377,7 +379,7 @@ class Tracer(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _with_dropped_arguments(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Kwargs:
+def with_dropped_arguments(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Kwargs:
     """Take from the function's own frame what it failed to hand to the mode."""
     code = getattr(func, "__code__", None)
     frame = next((frame for frame in sites.frames() if frame.f_code is code), None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from gradcli.diagnose.cause import Cause, merged
+from gradcli.diagnose.loop import STREAK
 from gradcli.diagnose.timeline import Timeline
 
 
@@ -19,8 +21,16 @@ def check(timeline: Timeline) -> list[Cause]:
     )
     found = merged((h.name, replace(s.cause, step=s.first)) for h, s in frozen if s.cause)
     if not (nothing_trains and timeline.end):
-        return found
+        return found + merged(_frozen_later(timeline))
     return [_with_ties(timeline, each.plus("frozen.all", "error")) for each in found]
+
+
+def _frozen_later(timeline: Timeline) -> Iterator[tuple[str, Cause]]:
+    """Once and for good; not by turns, as a GAN's networks are."""
+    for history in timeline.named.values():
+        span, once = history.ends("frozen"), [s.status for s in history.spans].count("frozen") == 1
+        if span and span.cause and history.reached and once and span.steps >= STREAK:
+            yield history.name, replace(span.cause, step=span.first).plus("frozen.later")
 
 
 def _with_ties(timeline: Timeline, found: Cause) -> Cause:

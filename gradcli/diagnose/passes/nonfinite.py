@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gradcli.diagnose.cause import Cause, Op, cause
 from gradcli.diagnose.passes import gradients
 from gradcli.diagnose.passes.flow import Flow
+from gradcli.diagnose.passes.samples import Samples
 from gradcli.facts import ops
 from gradcli.facts.stacks import site
 from gradcli.facts.trace import (
@@ -68,10 +69,35 @@ def check(flow: Flow) -> Iterator[Cause]:
         found = (_explain(flow, birth) if birth else cause("non-finite", "nonfinite.unseen")).of(
             names
         )
+        found = found.carried_by(_samples(flow, birth) if birth else ())
         if _loss_is_bad(trace) and birth == of_loss:
             reason = "nonfinite.loss-and-gradients" if names else "nonfinite.loss"
             found = found.plus(reason, loss=trace.loss)
         yield found
+
+
+def _samples(flow: Flow, birth: Birth) -> list[int]:
+    """From the first tensor of its making that has a batch: a later value, or a gradient."""
+    onward = reach([birth.value], lambda v: filter(_bad, flow.consumers[v]) if _bad(v) else ())
+    tensors = [(v, v.health) for v in sorted(onward, key=lambda v: v.time) if not birth.node]
+    for node in [birth.node] if birth.node else flow.trace.nodes:
+        if node.value in onward:
+            targets = (each.value if isinstance(each, Node) else each for each in node.edges)
+            tensors += [(each, sent) for each, sent in zip(targets, node.outgoing) if each]
+    samples = Samples(flow)
+    for value, health in tensors:
+        if health and not health.finite:
+            found = samples.where(value, health, math.isnan if health.nans else math.isinf)
+            if found is not None:
+                return found
+    return []
+
+
+def _enters_as_data(flow: Flow, value: Value) -> Value | None:
+    """The layer that is applied to it, or to what is made of it without a gradient."""
+    data = reach([value], lambda v: [u for u in flow.consumers[v] if _bad(u) and not u.live])
+    users = (u for v in data if not v.live for u in flow.consumers[v] if u.sources[0] is v)
+    return next(filter(flow.is_layer, users), None)
 
 
 class _Forward:
@@ -89,7 +115,8 @@ class _Forward:
         if value in self.flow.trace.inputs or value.parameter or not value.health:
             return False
         unseen_mask = not value.op and not value.health.nans and value.health.high < math.inf
-        return value.kind in ops.PLACEHOLDERS or unseen_mask
+        is_mask = value.kind in ops.PLACEHOLDERS or unseen_mask
+        return is_mask and not _enters_as_data(self.flow, value)
 
     def birth(self, start: Value) -> Value:
         unknown = reach([start], lambda v: [] if v in self.births else self.operands(v))
@@ -120,6 +147,7 @@ def _explain(flow: Flow, birth: Birth) -> Cause:
     if not _bad(value):
         return found.plus("nonfinite.sum")
     older = not value.op or (value.time < trace.start and not value.hazard)
+    older |= value.kind in ops.PLACEHOLDERS and bool(_enters_as_data(flow, value))
     if older or value in trace.inputs or value in flow.parameter_of:
         return _given(flow, found, value)
     found = _in_forward(found.plus("nonfinite.forward"), value)
@@ -136,7 +164,10 @@ def _given(flow: Flow, found: Cause, value: Value) -> Cause:
     if name := flow.trace.inputs.get(value):
         return found.plus("nonfinite.input", name=name, reader=reader)
     if (parameter := flow.parameter_of.get(value)) is None:
-        return found.plus("nonfinite.older", reader=reader)
+        layer = _enters_as_data(flow, value)
+        if layer is None:
+            return found.plus("nonfinite.older", reader=reader)
+        return found.plus("nonfinite.data", layer=Op.of(layer), reader=layer.stack)
     found = found.plus("nonfinite.weight", name=parameter.name, reader=reader)
     if writes and writes[-1].op == "optimizer.step":
         half = parameter.row.dtype == "float16"
@@ -152,6 +183,8 @@ def _in_forward(found: Cause, value: Value) -> Cause:
         return found.plus("nonfinite.hazard", hazard=value.hazard)
     if value.kind in ops.PLACEHOLDERS:
         return found.plus("nonfinite.placeholder")
+    if value.op == "ctc_loss" and first and not first.nans:
+        return found.plus("nonfinite.no-alignment")
     if any(not operand.finite for operand in operands):
         weighs = "softmax" in value.op or "attention" in value.op
         return found.plus("nonfinite.masked-row" if weighs else "nonfinite.mask")

@@ -9,6 +9,7 @@ from gradcli.diagnose.passes.flow import Flow
 from gradcli.facts import ops
 from gradcli.facts.trace import (
     Value,
+    reach,
 )
 
 
@@ -42,7 +43,7 @@ def explain_block(flow: Flow, block: Block | None, passes: bool) -> Cause:
     if passes:
         return found.plus("zero.factor-starts" if block.zeros else "zero.shift", "info")
     if block.kind != "zeros":
-        return _flat_op(found, block)
+        return _flat_op(found, block, not _is_a_penalty(flow, value))
     if len(weights) > 1:
         return found.plus("zero.mutual")
     if origin and origin.health and not origin.health.size:
@@ -50,7 +51,13 @@ def explain_block(flow: Flow, block: Block | None, passes: bool) -> Cause:
     return found.plus("zero.named-operand" if weights or inputs else "zero.operand")
 
 
-def _flat_op(found: Cause, block: Block) -> Cause:
+def _is_a_penalty(flow: Flow, value: Value) -> bool:
+    """It goes into the loss by itself, as a hinge does, and is meant to become zero."""
+    later = list(reach([value], flow.toward_loss))[1:]
+    return all(v.kind == "add" or sum(s.size > 1 for s in v.sources) < 2 for v in later)
+
+
+def _flat_op(found: Cause, block: Block, in_model: bool) -> Cause:
     value, kind = block.value, block.value.kind
     source = value.sources[0] if value.sources else value
     operand, result = source.health, value.health
@@ -63,7 +70,7 @@ def _flat_op(found: Cause, block: Block) -> Cause:
         return found.plus("zero.step")
     if kind in ops.SATURATING and operand and operand.low <= operand.high:
         reason = "zero.flat-at" if operand.low == operand.high else "zero.flat-between"
-        return found.plus(reason, low=operand.low, high=operand.high)
+        return found.plus(reason, low=operand.low, high=operand.high, unit_is_dead=in_model)
     if kind == "mul" and len(value.sources) == 1:
         return found.plus("zero.times-zero")
     return found.plus("zero.dropout" if "dropout" in kind else "zero.other")

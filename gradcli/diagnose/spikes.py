@@ -1,0 +1,76 @@
+"""Steps at which the gradient norm jumps far above its recent level."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from statistics import median
+
+from gradcli.diagnose.cause import Cause
+
+WINDOW, FEWEST = 50, 20  # steps that make a level
+ABOVE_MEDIAN, ABOVE_HIGHEST = 10, 4
+NEW_LEVEL = 10  # steps in a row, after which a jump has come to stay
+MOST_LISTED = 8
+
+
+@dataclass
+class Spike:
+    step: int
+    norm: float
+    level: float
+    length: int = 1  # in steps
+    cause: Cause | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.norm / self.level
+
+
+class Spikes:
+    def __init__(self) -> None:
+        self.main: Spike | None = None  # the first, unless a later one dwarfs it
+        self.steps: list[int] = []  # of the first few
+        self.count, self.highest = 0, 0.0
+        self.explained: tuple[int, Cause] | None = None
+        self._recent: deque[float] = deque(maxlen=WINDOW)
+        self._open: Spike | None = None
+
+    def _level_below(self, norm: float) -> float | None:
+        """The recent level, if `norm` is far above it."""
+        recent = self._recent
+        if len(recent) < FEWEST or not ABOVE_HIGHEST * recent[-1] < norm < math.inf:
+            return None
+        level = median(recent)
+        return (
+            level
+            if level and norm > max(ABOVE_MEDIAN * level, ABOVE_HIGHEST * max(recent))
+            else None
+        )
+
+    def would_lead(self, norm: float) -> bool:
+        """Whether a step that ends with this norm becomes the main spike."""
+        level = self._level_below(norm)
+        return bool(level and (self.main is None or norm / level > self.main.ratio**2))
+
+    def see(self, step: int, norm: float) -> None:
+        if (level := self._level_below(norm)) is None:
+            self._open = None
+            if norm < math.inf:
+                self._recent.append(norm)
+            return
+        self.highest, spike = max(self.highest, norm), Spike(step, norm, level)
+        if self._open is None:
+            self.count += 1
+            self.steps += [step] * (self.count <= MOST_LISTED)
+        if self.would_lead(norm) and not (self._open and self._open is self.main):
+            self.main = self._open = spike
+            if self.explained and self.explained[0] == step:
+                spike.cause = self.explained[1]
+        elif self._open:
+            self._open.length += 1
+            if self._open.length >= NEW_LEVEL:
+                self._recent.clear()
+        else:
+            self._open = spike

@@ -1,0 +1,72 @@
+"""Run the entries of a tape again, each as if from the line that first made it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcli.runtime import nest, private
+from gradcli.runtime.boundary import as_if_from
+from gradcli.trace.tape import LARGEST_DATA, Call, Result, results_of
+
+
+def calls_behind(roots: Sequence[Result]) -> list[Call]:
+    """In the order in which they ran."""
+    found = list(dict.fromkeys(root.call for root in roots))
+    seen = set(found)
+    for call in found:
+        found += (fresh := set(call.needs) - seen)
+        seen |= fresh
+    return sorted(found, key=lambda call: call.order)
+
+
+def modules_of(calls: Sequence[Call]) -> list[nn.Module]:
+    owners = (getattr(call.function, "__self__", call.function) for call in calls)
+    return list({id(each): each for each in owners if isinstance(each, nn.Module)}.values())
+
+
+def left_in_modules(calls: Sequence[Call]) -> Iterator[tuple[Tensor, nn.Module, str]]:
+    """The results that a forward pass has stored as attributes, as a VAE does its KL term."""
+    for root in modules_of(calls):
+        for module in root.modules():
+            for name, held in vars(module).items():
+                if isinstance(held, Tensor) and not held.is_leaf:
+                    yield held, module, name
+
+
+def play(
+    roots: Sequence[Result], copies: dict[int, Tensor], stored: Mapping[int, tuple[Any, str]]
+) -> list[Tensor]:
+    """`copies` is filled with what stands in for each given tensor, which is never written to.
+
+    `stored` has, by `id`, the attribute that a given tensor is to be read from instead.
+    """
+    made: dict[Call, list[Tensor]] = {}
+
+    def operand(given: Any) -> Tensor:
+        if isinstance(given, Result):
+            return made[given.call][given.index]
+        if id(given) in stored:
+            return getattr(*stored[id(given)])  # type: ignore[no-any-return]
+        if id(given) not in copies:
+            with private.unobserved():
+                itself = given.is_leaf and (given.requires_grad or given.numel() > LARGEST_DATA)
+                copy = given if itself else given.detach().clone()
+                copies[id(given)] = copy.requires_grad_(given.requires_grad)
+        return copies[id(given)]
+
+    for call in calls_behind(roots):
+        args, kwargs = nest.mapped(operand, (call.args, call.kwargs), (Tensor, Result))
+        with ExitStack() as stack:
+            stack.enter_context(private.autocast_off())
+            for device, dtype in (call.autocast or {}).items():
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            if call.random:
+                call.random.restore()
+            output = as_if_from(call.stack, call.function, args, kwargs)
+        made[call] = [*results_of(output), *args[:1]]  # an op in place has its result last
+    return list(map(operand, roots))

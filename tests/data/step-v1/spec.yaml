@@ -1,0 +1,2 @@
+# Step 300 of a run.
+model: step:step.json

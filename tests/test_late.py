@@ -1,0 +1,192 @@
+"""A fault in a step that was not traced is explained in the same run, which it does not disturb."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gradcli.diagnose.spikes import Spikes
+
+LOOP = """
+import random
+torch.manual_seed(0); random.seed(0)
+SHIFT, calls = 0.5, []
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm, self.head = nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 2)
+        self.codes = nn.Parameter(torch.ones(6), requires_grad=False)
+    def forward(self, x):
+        h = nn.functional.dropout(self.body(x + SHIFT), 0.2) * (1 + random.random())
+        calls.append(self.norm(h).sum().item()); self.codes.data.mul_(0.99); print(len(calls))
+        {forward}
+        return self.head(h * self.codes)
+model = Net()
+optimizer = torch.optim.Adam([*model.body.parameters(), *model.head.parameters()], lr=0.001)
+model.norm.requires_grad_(False)
+for step in range(45):
+    optimizer.zero_grad()
+    for part in range({passes}):
+        x, y, bad = torch.rand(6, 4) + 1, torch.randn(6, 2), (step, part) == (30, 0)
+        {data}
+        loss = {loss}
+        loss.backward()
+    optimizer.step()
+print(model.state_dict(), torch.rand(1), random.random(), len(calls))
+"""
+FORWARD, DATA, LOSS = 14, 23, 24
+MSE = "(model(x) - y).square().mean()"
+
+
+@pytest.fixture
+def late(gradcli, write, monkeypatch):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
+
+    def run(flags="", forward="", data="", loss=MSE, passes=1):
+        write("train.py", LOOP.format(forward=forward, data=data, loss=loss, passes=passes))
+        result = gradcli(f"run --out r.json {flags} train.py")
+        report = json.loads(Path("r.json").read_text())
+        return result, [f for f in report["findings"] if f["step"]], report
+
+    return run
+
+
+def brief(found):
+    return found["code"], found["step"], found["location"]["line"], found.get("samples")
+
+
+ZERO_ROW = "if bad: x[2] = 0"
+FAULTS = {
+    "forward": (FORWARD, {"data": ZERO_ROW, "forward": "h = h / x.sum(1, keepdim=True)"}),
+    "backward": (FORWARD, {"data": ZERO_ROW, "forward": "h = (h.exp() * x[:, :1]).sqrt()"}),
+    "loss": (LOSS, {"data": ZERO_ROW, "loss": "(model(x).abs() * x[:, :2]).sqrt().mean()"}),
+    "data": (DATA, {"data": "if bad: x[2, 1] = torch.inf"}),
+    "target": (DATA, {"data": "if bad: y[2, 1] = torch.nan"}),
+    "prepared": (DATA, {"data": "x[2] -= 2 * bad; x = x.log()"}),
+    "transposed": (FORWARD, {"data": ZERO_ROW, "forward": "h = (h.T / x.sum(1)).T"}),
+    "flattened": (LOSS, {"data": ZERO_ROW, "loss": "(model(x) * x[:, :2]).view(-1).abs().log().sum()"}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+@pytest.mark.parametrize("kind", FAULTS)
+def test_a_late_nan_gets_its_line_and_sample(late, gradcli, kind, passes):
+    line, parts = FAULTS[kind]
+    result, (found,), _ = late("--save-fault kept", passes=passes, **parts)
+    assert result.status == 1 and brief(found) == ("non-finite", 30, line, [2])
+    assert "in the 5 steps before" in str(found["notes"])
+    again = gradcli("check kept/spec.yaml --format json").json["findings"][0]
+    assert (again["code"], again["samples"]) == ("non-finite", [2])
+    assert again["location"]["line"] == line or kind in ("data", "target")
+
+
+@pytest.mark.parametrize(
+    ("line", "parts"),
+    [
+        (12, {"data": "x[2] *= 1 + 3000 * bad"}),
+        (LOSS, {"data": "y[2] *= 1 + 3000 * bad"}),
+        (FORWARD, {"data": "x[2] /= 1 + 3000 * bad", "forward": "h = h / x.mean(1, keepdim=True)"}),
+    ],
+)
+def test_a_spike_is_placed_and_the_replay_leaves_no_mark(late, capfd, line, parts):
+    result, (found,), _ = late(**parts)
+    assert result.status == 0 and brief(found) == ("spike", 30, line, [2])
+    runpy.run_path("train.py")
+    assert capfd.readouterr().out == result.out
+
+
+def test_a_spike_from_the_weights_blames_no_op(late):
+    _, (found,), _ = late(data="if bad: model.head.weight.data *= 30")
+    assert "the weights that have changed" in str(found["notes"]) and "samples" not in found
+
+
+@pytest.mark.parametrize(
+    ("code", "line", "parts"),
+    [
+        ("detached", FORWARD, {"forward": "h = h.detach() if step >= 30 else h"}),
+        ("zero-gradient", FORWARD, {"forward": "h = h * (step < 30) + 1"}),
+        ("frozen", DATA, {"data": "if bad: model.body.requires_grad_(False)"}),
+    ],
+)
+def test_a_gradient_lost_late_has_its_cause_at_its_step(late, code, line, parts):
+    result, (found,), _ = late(**parts)
+    assert result.status == 0 and brief(found) == (code, 30, line, None)
+    assert late("--expect trains=body", **parts)[0].status == 1
+
+
+def test_a_gradient_that_comes_back_is_no_finding(late):
+    assert late(forward="h = h.detach() if 20 < step < 35 else h")[1] == []
+
+
+def test_a_step_that_does_not_repeat_says_so(late, gradcli):
+    _, (found,), _ = late(forward="h = h / (len(calls) != 31)")
+    assert found["location"] is None and "another result" in str(found["notes"])
+    gradcli(found["help"].split("`")[1].removeprefix("gradcli ").replace("run", "run --out r.json"))
+    assert json.loads(Path("r.json").read_text())["findings"][0]["location"]["line"] == FORWARD
+
+
+def test_a_saved_step_has_the_same_gradients_and_follows_an_edit(late, gradcli):
+    *_, report = late("--trace-step 30 --save-fault kept", data="x[2] *= 1 + 3000 * bad")
+    (step,) = (each for each in report["steps"] if each["step"] == 30)
+    again = gradcli("inspect kept/spec.yaml --format json").json["steps"][0]
+    assert again["grad_norm"] == pytest.approx(step["grad_norm"], rel=0.05)
+    late("--save-fault kept", **FAULTS["forward"][1])
+    assert gradcli("check kept/spec.yaml").status == 1
+    script = Path("train.py")
+    script.write_text(script.read_text().replace("keepdim=True)", "keepdim=True).clamp(min=1)"))
+    assert gradcli("check kept/spec.yaml").status == 0
+
+
+def test_what_cannot_be_saved_is_named_and_the_tensors_are_kept(gradcli, write):
+    source = """
+    def main():
+        class Local(nn.Linear):
+            pass
+        Local(2, 1)(torch.zeros(3, 2)).mul(0).sqrt().sum().backward()
+    main()
+    """
+    write("train.py", source)
+    assert "Local` cannot be built from data" in gradcli("run --save-fault kept train.py").err
+    result = gradcli("inspect kept/spec.yaml")
+    assert result.status == 2 and "cannot be rebuilt" in result.err
+    assert b"Local.weight" in Path("kept/step.safetensors").read_bytes()
+
+
+def test_a_full_disk_loses_neither_the_training_nor_the_report(late, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("gradcli.drive.saving.save_file", full)
+    result, (found,), report = late("--save-fault kept", **FAULTS["forward"][1])
+    assert result.status == 1 and found["location"] and report["curve"][-1]["step"] == 44
+    assert "No space left" in str(report["skipped"]) and not list(Path("kept").iterdir())
+
+
+def test_a_folder_of_the_users_is_not_overwritten(gradcli, write):
+    write("kept/spec.yaml", "model: resnet18")
+    write("train.py", "")
+    result = gradcli("run --save-fault kept train.py")
+    assert result.status == 2 and "did not write" in result.err
+
+
+def test_a_step_of_format_1_opens(gradcli):
+    shutil.copytree(Path(__file__).parent / "data/step-v1", "kept")
+    (found,) = gradcli("check kept/spec.yaml --format json").json["findings"]
+    assert brief(found) == ("non-finite", 0, 13, [3])
+
+
+@given(st.randoms(use_true_random=True), st.sets(st.integers(3, 29), max_size=5))
+def test_planted_spikes_are_counted_and_noise_is_not(random, planted):
+    spikes, steps = Spikes(), sorted(10 * each for each in planted)
+    for step in range(300):
+        spikes.see(step, random.uniform(0.5, 2) * 0.99**step * (1000 if step in steps else 1))
+    assert spikes.steps == steps and (spikes.main and spikes.main.step) == min(steps, default=None)
+
+
+def test_jacobian_takes_one_pair(gradcli, net):
+    result = gradcli("jacobian net.py --input 1x8 --wrt x --of hidden --of output")
+    assert result.status == 2 and "--of is given 2 times" in result.err
