@@ -157,13 +157,12 @@ def test_training_in_a_forked_child_does_not_pass_unseen(write):
     write(
         "train.py",
         """
-        import multiprocessing
+        import os
         torch.set_num_threads(1)
         model = nn.Linear(8, 2)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         model(torch.ones(8)).sum().backward()
-        child = multiprocessing.get_context("fork").Process(target=optimizer.step)
-        child.start(), child.join()
+        os.wait() if os.fork() else os._exit(optimizer.step() or 0)
         """,
     )
     result = run(*GRADCLI, "run", "train.py")
@@ -212,7 +211,10 @@ if mode != "single":
     dist.init_process_group("gloo")
     x = x.chunk(2)[rank]
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    model = fully_shard(model, mesh=mesh) if "fsdp" in mode else nn.parallel.DistributedDataParallel(model)
+    if mode == "fsdp1":
+        model = dist.fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    else:
+        model = fully_shard(model, mesh=mesh) if "fsdp" in mode else nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(4):
     optimizer.zero_grad()
@@ -251,13 +253,15 @@ def torchrun(write):
     return launch
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize("mode", ["ddp", "fsdp", "fsdp1"])
 def test_the_merged_report_equals_a_single_processs(gradcli, torchrun, mode):
     result, report = torchrun(mode)
     assert result.returncode == 0 and result.stderr.count("passed:") == 1, result.stderr
     assert len(report["steps"]) == 4
     gradcli("run --out single.json train.py single")
     assert gradcli("diff r.json single.json --check --rtol 1e-4").status == 0
+    single = json.loads(Path("single.json").read_text())["curve"]
+    assert report["curve"] == [pytest.approx(point, rel=1e-4) for point in single]
 
 
 @pytest.mark.parametrize(("mode", "ranks"), [("ddp-cut", [1]), ("fsdp-cut", [0, 1])])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Hashable
 from dataclasses import replace
+from typing import Any
 
 from gradcli.cli.output import Destination, exit_status, show_error, view_for, write
 from gradcli.errors import GradcliError, count
@@ -19,6 +20,10 @@ class RunOutput:
         # The script may change folder, and replace `sys.stderr`.
         self.files = [path.absolute() for path in destination.out or ()]
         self.format, self.view, self.stream = destination.format, view, sys.stderr
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A child process has a stream of its own."""
+        return RunOutput, (Destination(self.format, self.files), self.view)
 
     def show(self, found: Finding) -> None:
         page = Page(view_for(self.stream))

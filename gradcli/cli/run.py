@@ -47,7 +47,7 @@ def run(
     from gradcli.cli.progress import RunOutput
     from gradcli.drive.schedule import Schedule, parse_steps
     from gradcli.launch.script import Script
-    from gradcli.launch.supervisor import Supervisor
+    from gradcli.launch.supervisor import Settings, Supervisor
     from gradcli.report.allow import Allowance
     from gradcli.report.fault import fault_folder
     from gradcli.spec.model import Spec
@@ -72,4 +72,5 @@ def run(
     script, output = Script(words, module), RunOutput(destination, view)
     folder = save_fault and fault_folder(save_fault)
     stop_at = view.fail_on if fail_fast else "never"
-    raise typer.Exit(Supervisor(script, spec, schedule, output, stop_at, folder).run())
+    settings = Settings(script, spec, schedule, output, stop_at, folder)
+    raise typer.Exit(Supervisor(settings).run(script))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gradcli.diagnose.cause import Cause, cause
 from gradcli.diagnose.expectations import held_to
+from gradcli.diagnose.history import History
 from gradcli.diagnose.loop import (
     asked,
     cleared,
@@ -92,12 +93,7 @@ def findings(
     expect: Sequence[Expectation] = (),
 ) -> list[Finding]:
     """`rerun` says how to trace step `{}`."""
-    used: set[Allowance] = set()
-    causes = [
-        part
-        for whole in held_to(timeline, judge(timeline), expect)
-        for part in _split(whole, allow, timeline, used)
-    ]
+    causes, used = allowed(held_to(timeline, judge(timeline), expect), allow, timeline.named)
     if timeline.end:
         unmatched = (each for each in allow if each not in used)
         causes += [cause("unmatched-allow", "run.unmatched-allow", allowance=a) for a in unmatched]
@@ -107,13 +103,21 @@ def findings(
     )
 
 
+def allowed(
+    causes: list[Cause], allow: Sequence[Allowance], named: Mapping[str, History]
+) -> tuple[list[Cause], set[Allowance]]:
+    """The causes with what is allowed as info, and the allowances that matched."""
+    used: set[Allowance] = set()
+    return [part for whole in causes for part in _split(whole, allow, named, used)], used
+
+
 def _split(
-    whole: Cause, allow: Sequence[Allowance], timeline: Timeline, used: set[Allowance]
+    whole: Cause, allow: Sequence[Allowance], named: Mapping[str, History], used: set[Allowance]
 ) -> Iterator[Cause]:
     """The part of a cause that each allowance turns into info, and the rest."""
 
     def names(subject: str) -> list[str]:
-        history = timeline.named.get(subject)
+        history = named.get(subject)
         return [subject, *(history.row.aliases if history else ())]
 
     left = dict.fromkeys(whole.subjects or [""])

@@ -74,6 +74,11 @@ cut:
       asarray: *copy
       item: &number keep it a tensor; a Python number has no history
       tolist: *number
+      all_gather: &gather >-
+        put this rank's own tensor back among the gathered ones, or use
+        `torch.distributed.nn.functional.all_gather`
+      all_gather_single: *gather
+      all_gather_into_tensor: *gather
   non-differentiable:
     note: the result of {op:bare} has no derivative
     help:
@@ -281,6 +286,9 @@ nonfinite:
     help: check the optimizer's `eps` and the weights' dtype, and code that writes to the weights
   unseen:
     note: where the value is born was not seen
+    help: ""
+  elsewhere:
+    note: this pass made [it|them] finite; the rest came from another rank, a hook or an earlier pass
     help: ""
   sum:
     note: finite gradients overflow where they add up
@@ -612,6 +620,51 @@ retained:
   collected:
     says: this keeps the graphs of finished steps alive
     note: *alive
+
+ranks:
+  apart:
+    says: "{subjects:parameters} [differs|differ] between ranks"
+    note: by step {step}, by up to {share:.1e} of a weight's norm
+  between:
+    note: they were last seen alike as step {before} began
+  from-the-start:
+    note: they differ before the first update; DDP copies rank 0's weights only as it wraps a model
+    help: load or initialise the weights before wrapping, or alike on every rank
+  only-some:
+    note: this {kind} runs only on {ranks}
+    help: run it on every rank, and keep only the logging to one
+  limit:
+    note: this clip has another limit on each rank
+    help: use one limit on every rank
+  rate:
+    note: the ranks update at different learning rates
+    help: give every rank one rate, and step a scheduler on a metric that is reduced over all
+  replaced:
+    note: they were put into the model after DDP had wrapped it, so it does not average their gradients
+    help: do this before wrapping, or copy the numbers into the parameters that are there
+  unfrozen:
+    note: they were frozen when DDP wrapped the model here, so it does not average their gradients
+    help: wrap the model again after unfreezing them
+  outside:
+    note: they start alike on every rank, and no DDP wrapper holds them
+    help: wrap them with the model, or average their gradients with `all_reduce`
+  never-averaged:
+    note: they start alike, no DDP wraps them, and each rank's update here goes its own way
+    help: wrap the model in DDP, or `all_reduce` each `.grad` itself, in place, before the update
+  bypass:
+    note: this forward pass goes past the DDP wrapper, so its gradients are not averaged
+    help: call the wrapper itself, and compute the rest in the model's `forward`
+  no-sync:
+    note: this pass runs under `no_sync`, and is the last before the update
+    help: run the forward and backward pass just before `step()` outside `no_sync`
+  edit:
+    note: this changes the gradients after they were averaged
+    help: change them alike on every rank, or before they are averaged, in a hook
+  write:
+    note: this writes to the weights outside the optimizer
+    help: write the same on every rank, or broadcast the weights afterwards
+  unknown:
+    note: every rank was seen to do the same; what sets them apart was not seen
 
 input:
   cut:

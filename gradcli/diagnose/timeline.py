@@ -19,6 +19,7 @@ from gradcli.diagnose.inputs import Inputs
 from gradcli.diagnose.lapses import Lapses
 from gradcli.diagnose.outline import Outline
 from gradcli.diagnose.passes import jump
+from gradcli.diagnose.replicas import Replicas
 from gradcli.diagnose.spikes import Spikes
 from gradcli.diagnose.steps import OpenStep, Outcome, Record
 from gradcli.diagnose.updates import Updates
@@ -49,6 +50,7 @@ class Timeline:
         self._points: list[Point] = []
         self._latest: deque[Point] = deque(maxlen=LEAD_UP)
         self.spikes, self.lapses = Spikes(), Lapses()
+        self.replicas, self.distributed = Replicas(), False
         self.self_seeded: dict[object, Moment] = {}
         self.retained: tuple[int, events.Retained] | None = None
         self.scale: list[Span] = []  # whether gradients vanish or explode
@@ -88,6 +90,9 @@ class Timeline:
     def advance(self, event: events.Event) -> None:
         step = self.step
         self.outline.hear(event)
+        if self.distributed or type(event) is events.Sketch:
+            self.distributed = True
+            self.replicas.hear(event, step.number)
         match event:
             case events.BackwardStarts():
                 self._backward_starts(event.feeds)

@@ -31,6 +31,7 @@ class Hindsight:
     def __init__(self, observer: Observer, timeline: Timeline, folder: Path | None) -> None:
         """The first faulty step is saved in `folder`."""
         self.observer, self.timeline, self.folder = observer, timeline, folder
+        self._top = folder or Path()
         self.saved: tuple[str, int] | None = None  # the code and the step
         self.notes: list[str] = []
         self._passes: deque[TapedPass] = deque(maxlen=MOST_PASSES)
@@ -121,6 +122,10 @@ class Hindsight:
         from gradcli.drive.saving import save_pass
 
         assert self.folder
+        if rank := self.observer.replicas.rank:
+            if not repeats:  # it is another rank's fault
+                return
+            self.folder = self._top / f"rank{rank[0]}" if rank[0] else self._top
         step = self.timeline.step.number
         self.saved, registry = (code, step), self.observer.registry
         try:

@@ -60,7 +60,7 @@ def save_pass(
         "missing": writer.missing,
     }
     try:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True, parents=True)
         (folder / fault.SPEC).unlink(missing_ok=True)
         with replaced_by(folder / fault.TENSORS) as temporary:
             save_file(writer.tensors, temporary)

@@ -73,6 +73,12 @@ class Training:
 
     def backward_starts(self, call: BackwardCall) -> None:
         self.hindsight.keep(call)
+        replicas, timeline = self.observer.replicas, self.timeline
+        if replicas.look_for_ranks():
+            if timeline.replicas.wants(timeline.step.number):
+                timeline.advance(replicas.sketch())
+            for event in replicas.syncs(call):
+                timeline.advance(event)
 
     def measures(self) -> bool:
         return self.schedule.measures(self.timeline.step.number, self.timeline.step.passes)
@@ -173,13 +179,16 @@ class Training:
 
     def _look_behind_compile(self, model: nn.Module, arguments: Any) -> None:
         """Now that the script cannot be disturbed, an eager pass shows what compiling hid."""
+        model = private.replica_of(model)
+        if private.communicates(model):
+            return
         spec, batch = Spec(mode="train"), Batch(list(arguments[0]), dict(arguments[1]))
         job = Job(spec, model, repeat(batch), Loss(spec), torch.device("cpu"), "")
         passes = Passes(job, Recorder(), keep_gradients=False)
         for entry in passes.entries:
             learnable = self.observer.registry.learnables.get(entry.tensor)
             entry.name = learnable.name if learnable else entry.name
-        with eagerly(), torch.enable_grad():
+        with eagerly(), torch.enable_grad(), private.collectives_refused():
             trace = rerun(Snapshot(model), lambda: outermost(passes.traced, batch, True))
         if trace:
             self.timeline.advance(events.Rerun(trace))
@@ -222,7 +231,11 @@ class Training:
         notes = [f"an observer failed, so findings may be missing: {fault}" for fault in faults]
         notes += self.observer.interceptor.unseen + self._unverified
         notes += [*self.observer.troubles, *self.hindsight.notes]
-        if self.hindsight.folder and timeline.end and not self.hindsight.saved:
+        if (
+            self.hindsight.folder
+            and timeline.end
+            and not (self.hindsight.saved or timeline.distributed)
+        ):
             notes.append(
                 "no step was saved, since none was seen again with a NaN, an Inf or a spike"
             )

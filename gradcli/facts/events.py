@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from gradcli.facts.replicas import Wrapping
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Trace, Value
 from gradcli.report.model import GradStats, ParameterRow
@@ -44,6 +45,7 @@ class Learnable:
     training: bool = True  # its model is in train mode
     awaited: bool = False  # DDP waits for its gradient in this pass
     probed: bool = False  # `autograd.grad` was asked for its gradient, as of an input
+    sharded: bool = False  # this rank holds only a part of it
     vain_freeze: VainFreeze | None = None
 
 
@@ -100,6 +102,7 @@ class Rewrite:
 
     parameters: Collection[Learnable]
     assigned: Mapping[Learnable, GradStats] = field(default_factory=dict)  # that no backward made
+    stack: Stack = ()
 
 
 @dataclass
@@ -249,6 +252,30 @@ class Jump:
 
 
 @dataclass
+class Sync:
+    """A backward pass is about to reach a model that DDP wraps."""
+
+    model: str | None
+    skipped: Literal["no-sync", "bypass"] | None  # why its gradients will not be averaged
+    stack: Stack
+
+
+class Home(NamedTuple):
+    wrapping: Wrapping
+    peers: list[int]
+    made: Stack
+    written: Stack = ()  # since it was wrapped
+
+
+@dataclass
+class Sketch:
+    """A few figures of each trained weight as a step begins, for the ranks to compare."""
+
+    homes: dict[Learnable, Home]
+    figures: dict[Learnable, list[float]]
+
+
+@dataclass
 class End:
     finished: bool = True  # without an error
     cut_short: bool = False  # by a step limit
@@ -277,5 +304,7 @@ Event = (
     | Retry
     | Rerun
     | Jump
+    | Sync
+    | Sketch
     | End
 )

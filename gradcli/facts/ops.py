@@ -25,9 +25,16 @@ PRINTS = _names("__repr__ __format__")
 ALIASES = _names("detach data Parameter Variable")
 """Give a tensor with the same memory and no history."""
 
-COPIES = ALIASES | _names(
-    "detach_ detach_copy tensor as_tensor asarray new_tensor new __deepcopy__ full full_like "
-    "new_full autograd.grad requires_grad_ data= scalar_tensor linspace arange _values"
+GATHERS = _names("all_gather all_gather_into_tensor all_gather_single all_to_all all_to_all_single")
+"""Collectives that fill their first argument from their second, on every rank."""
+
+COPIES = (
+    ALIASES
+    | GATHERS
+    | _names(
+        "detach_ detach_copy tensor as_tensor asarray new_tensor new __deepcopy__ full full_like "
+        "new_full autograd.grad requires_grad_ data= scalar_tensor linspace arange _values"
+    )
 )
 """Keep the numbers and drop the history."""
 
@@ -93,7 +100,7 @@ NORMS = SPREADS | _names("norm linalg_norm linalg_vector_norm cdist hypot atan2 
 SPECTRA = _names("linalg_eigh linalg_eig linalg_svd svd")
 SUMS = _names("sum mean nansum nanmean")
 
-REBUILDS = _names("tensor as_tensor asarray new_tensor Variable Parameter") | {""}
+REBUILDS = _names("tensor as_tensor asarray new_tensor Variable Parameter") | GATHERS | {""}
 """Make a tensor of given numbers. `from_numpy` and `FloatTensor` do so out of sight."""
 
 MAY_DRAW = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu", "fractional")
@@ -138,7 +145,7 @@ def name_of(function: Callable[..., Any]) -> str:
 def writes_first_argument(name: str) -> bool:
     if name.startswith("__"):
         return name in ("__setitem__", "__ior__", "__iand__", "__ixor__", "__ipow__", "__imod__")
-    return (name.endswith("_") and name not in _NO_WRITES) or name == "data="
+    return (name.endswith("_") and name not in _NO_WRITES) or name == "data=" or name in GATHERS
 
 
 _NO_WRITES = _names("requires_grad_ share_memory_ rename_")

@@ -120,4 +120,4 @@ def once_imported(name: str, action: Callable[[], None]) -> Iterator[None]:
             action()
         yield
     finally:
-        sys.meta_path.remove(finder)
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 import threading
 import time
-from collections.abc import Collection, Hashable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gradcli.drive.schedule import Schedule, StepLimit
 from gradcli.errors import GradcliError
-from gradcli.launch.exchange import join_exchange
+from gradcli.launch.boards import Folder
+from gradcli.launch.children import Children
+from gradcli.launch.exchange import Exchange, gather, join_peers
+from gradcli.launch.gathering import whole
 from gradcli.launch.script import Script, exit_status, once_imported, wait_for_threads
 from gradcli.launch.signals import surviving_sigterm
+from gradcli.report.codec import to_data
 from gradcli.report.findings import identity
 from gradcli.report.model import Finding, Report
+from gradcli.report.ranks import is_echo
 from gradcli.runtime.boundary import outermost
 from gradcli.spec.model import Spec
 
@@ -41,44 +48,62 @@ class Output(Protocol):
         """Returns the exit status."""
 
 
+@dataclass
+class Settings:
+    """What the command line asks for. A child process is sent the same."""
+
+    script: Script
+    spec: Spec
+    schedule: Schedule
+    output: Output
+    stop_at: str  # the level of finding that stops the script
+    save_fault: Path | None
+
+    def in_child(self, folder: Path) -> Supervisor:
+        return Supervisor(self, folder)
+
+
 class Supervisor:
-    def __init__(
-        self,
-        script: Script,
-        spec: Spec,
-        schedule: Schedule,
-        output: Output,
-        stop_at: str,
-        save_fault: Path | None,
-    ) -> None:
-        """`stop_at` is the level of finding that stops the script."""
-        self.script, self.spec, self.schedule, self.output = script, spec, schedule, output
-        self.stop_at, self.save_fault, self._stopped = stop_at, save_fault, False
+    def __init__(self, settings: Settings, family: Path | None = None) -> None:
+        """`family` is the folder in which a child process hands in its report."""
+        self.settings, self.output, self.is_child = settings, settings.output, family is not None
         self.pid = os.getpid()
-        self.exchange = join_exchange()
+        slot = f"{time.time_ns()}-{self.pid}"
+        self.exchange = Exchange(Folder(family), slot) if family else join_peers()
+        self.children = Children(partial(bytes, pickle.dumps(settings)), family)
         self.training: Training | None = None
         self.shown: set[Hashable] = set()
+        self.stopped = self._failed_fast = False
         self._observers = ExitStack()
         self._next_save = 0.0
         self._ending = threading.Lock()
 
-    def run(self) -> int:
-        with surviving_sigterm(self._last_words, watchdog=bool(self.exchange)):
-            with self._observers, once_imported("torch", self._observe):
-                status = self._execute()
-            if os.getpid() != self.pid:
-                return status
-            with suppress(OSError, ValueError):
-                sys.stdout.flush()
-            verdict = self._finish(finished=status == 0) if self._ending.acquire(False) else 2
-            return status or verdict
+    def run(self, script: Script) -> int:
+        with ExitStack() as stack:
+            stack.enter_context(self.supervising())
+            stack.enter_context(self.children.followed(stack.close))
+            status = self._execute(script)
+            verdict = self.conclude(finished=status == 0) if os.getpid() == self.pid else 0
+        return status or verdict
 
-    def _execute(self) -> int:
+    @contextmanager
+    def supervising(self) -> Iterator[None]:
+        with surviving_sigterm(self._last_words, watchdog=bool(self.exchange)), self._observers:
+            self._observers.enter_context(once_imported("torch", self._observe))
+            yield
+
+    def conclude(self, finished: bool) -> int:
+        self._observers.close()
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        return self._finish(finished) if self._ending.acquire(False) else 2
+
+    def _execute(self, script: Script) -> int:
         status, threads = 0, threading.enumerate()
         try:
-            outermost(self.script.execute)
+            outermost(script.execute)
         except StepLimit:
-            self._stopped = True
+            self.stopped = True
             return 0
         except BaseException as error:
             status = exit_status(error)
@@ -103,53 +128,67 @@ class Supervisor:
         from gradcli.drive.training import Training
         from gradcli.runtime import sites
 
-        sites.claim(self.script.file)
+        given = self.settings
+        sites.claim(given.script.file)
+        recorder = recorder_for(given.spec)
         self.training = Training(
-            recorder_for(self.spec), self.schedule, self.spec.expect, None, self.save_fault
+            recorder, given.schedule, given.spec.expect, None, given.save_fault
         )
         self.training.on_pass = self._progress
+        if self.is_child:
+            self.training.observer.registry.adopt_existing()
         self._observers.enter_context(self.training.observing())
 
     def _report(self) -> Report:
-        command = self.script.command
+        command, exchange = self.settings.script.command, self.exchange
         source: dict[str, Any] = {
             "command": "run",
             "script": command,
-            "max_steps": self.schedule.max_steps,
+            "max_steps": self.settings.schedule.max_steps,
         }
         if self.training is None:
             skipped = ["the script never imported torch, so nothing was checked"]
             return Report(source, [], [], skipped, complete=False)
-        launcher = f"torchrun --nproc-per-node {self.exchange.size} -m " if self.exchange else ""
+        peers = exchange.peers if exchange else 0
+        launcher = f"torchrun --nproc-per-node {peers} -m " * bool(peers)
         rerun = f"run `{launcher}gradcli run --trace-step {{}} {command}`"
-        return self.training.report(source, self.spec.allow, rerun)
+        if rank := self.training.observer.replicas.rank:
+            source["rank"], source["world"] = rank
+        elif exchange and peers:  # they share a launcher and no process group
+            source["rank"], source["world"] = int(exchange.slot), peers
+        return self.training.report(source, self.settings.spec.allow, rerun)
 
     def _progress(self, measured: bool) -> None:
         due = time.monotonic() >= self._next_save
         if not measured and not due:
             return
-        report, exchange = self._report(), self.exchange
+        report = self._report()
+        ranks = [report.source["rank"]] if "rank" in report.source else []
         fresh = [found for found in report.failures("warning") if identity(found) not in self.shown]
         for found in fresh:
             self.shown.add(identity(found))
-            self.output.show(replace(found, ranks=[exchange.rank] if exchange else []))
+            if not (ranks and is_echo(found)):
+                self.output.show(replace(found, ranks=ranks))
         if fresh or due:
             started = time.monotonic()
             with suppress(GradcliError):  # the final save will say what is wrong
-                if exchange:
-                    exchange.hand_in(report, final=False)
-                if not exchange or exchange.rank == 0:
+                if self.exchange:
+                    self.exchange.hand_in([report], final=False)
+                if not any(ranks):
                     self.output.save(report)
             now = time.monotonic()
             self._next_save = now + max(SAVE_SECONDS, 200 * (now - started))
-        if report.failures(self.stop_at):
+        if report.failures(self.settings.stop_at):
+            self._failed_fast = True
             raise StepLimit
 
-    def _finish(self, finished: bool) -> int:
+    def _final_report(self, finished: bool) -> tuple[Report, GradcliError | None]:
         if self.training:
-            self.training.end(finished, self._stopped)
+            self.training.end(finished, self.stopped)
         report, unmatched = self._report(), None
         if self.training and self.training.timeline.passes:
+            if self.training.observer.replicas.rank:
+                report.source["replica"] = to_data(self.training.timeline.replicas.result())
             try:
                 self.training.require_matches()
             except GradcliError as error:
@@ -157,12 +196,28 @@ class Supervisor:
                 report.skipped.append(error.message)
         if withdrawn := self.shown - set(map(identity, report.findings)):
             self.output.withdraw(len(withdrawn))
-        if exchange := self.exchange:
-            report.source["printed"] = [str(each) for each in self.shown]
-            exchange.hand_in(report, final=True)
+        shown = (f for f in report.findings if not ("rank" in report.source and is_echo(f)))
+        report.source["printed"] = [str(key) for key in map(identity, shown) if key in self.shown]
+        return report, unmatched
+
+    def _finish(self, finished: bool) -> int:
+        report, unmatched = self._final_report(finished)
+        reports, exchange = [report], self.exchange
+        patience = WAIT_FOR_RANKS if finished and not self.stopped else WAIT_AFTER_FAILURE
+        if (board := self.children.board) and not self.is_child:
+            self.children.end(all_of_them=False)
+            gather(board, board.slots(), patience)
+            self.children.end(all_of_them=self.stopped)  # one may wait in a collective for good
+            reports += gather(board, board.slots(), WAIT_AFTER_FAILURE * self.stopped)
+            board.close()
+        if exchange:
+            exchange.hand_in(reports, final=True)
+            if self.is_child:
+                return 0
             if not exchange.is_to_report(finished):
-                return 0  # torchrun would take a verdict for a crash, and kill the rest
-            report = exchange.gather(report, WAIT_FOR_RANKS if finished else WAIT_AFTER_FAILURE)
-            printed = report.source.pop("printed")
-            self.shown.update(key for key in map(identity, report.findings) if str(key) in printed)
-        return self.output.finish(report, self.shown, unmatched)
+                return int(self._failed_fast)  # torchrun ends the other ranks when one fails
+            reports = exchange.gather(reports, patience)
+        printed = {key for each in reports for key in each.source.get("printed", ())}
+        report = whole(reports, self.settings.spec.allow)
+        shown = [key for key in map(identity, report.findings) if str(key) in printed]
+        return self.output.finish(report, shown, unmatched)

@@ -15,6 +15,7 @@ from gradcli.facts.trace import Trace, Value, differentiated, reach
 from gradcli.loop.changes import stamp
 from gradcli.loop.intercept import BackwardCall
 from gradcli.loop.registry import Member, Registry
+from gradcli.report.model import GradStats
 from gradcli.runtime import private, sites
 from gradcli.runtime.contents import readable
 
@@ -89,6 +90,10 @@ class Measurer:
             parameter = self.recorder.parameter(
                 member.entry, stats.get(id(member.tensor)), member.twin
             )
+            if member.entry.whole_shape is not None:  # forward reads a view of the flat parameter
+                parameter.hidden = True
+                if not member.tensor.numel() and member.tensor.requires_grad:
+                    parameter.row.status, parameter.row.grad = "ok", GradStats([0], 0.0)
             parameter.hidden |= self.compiled or not before.traced
             parameter.value = parameter.value if before.traced else None
             rows[member.learnable] = parameter.row

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from gradcli.report.names import joined
 from gradcli.runtime import inventory, private
 from gradcli.runtime.inventory import Entry
 
@@ -25,11 +26,28 @@ class Model:
         for entry in entries:  # between forward and backward, FSDP has swapped some
             entry.tensor = sharded.get(id(entry.tensor), entry.tensor)
         twins = {id(shard): whole for shard, whole in pairs}
+        if any(map(private.is_fsdp1, root.modules())):
+            return cls(root, _with_flat_shards(root, entries, twins), [], twins)
         return cls(root, entries, inventory.strays(root), twins)
 
     @property
     def tensors(self) -> list[Tensor]:
         return [entry.tensor for entry in (*self.parameters, *self.strays)]
+
+
+def _with_flat_shards(
+    root: nn.Module, entries: list[Entry], twins: dict[int, Tensor]
+) -> list[Entry]:
+    """FSDP1 registers a flat parameter, and views of it, for as long as a pass needs them."""
+    homes = {id(module): (path, lineage) for path, module, lineage in inventory.modules(root)}
+    shards = {}
+    for wrapper in root.modules():
+        for owner, key, part, shape, flat in private.flat_shards(wrapper):
+            path, lineage = homes[id(owner)]
+            name, twins[id(part)] = joined(path, key), flat
+            shards[name] = Entry(name, part, (*lineage, (name, owner, key)), [], shape)
+    plain = (e for e in entries if e.tensor.is_leaf and not private.is_flat(e.tensor))
+    return [*shards.values(), *(each for each in plain if each.name not in shards)]
 
 
 def root_models(modules: list[nn.Module]) -> list[Model]:

@@ -27,6 +27,7 @@ from gradcli.loop.measure import Before, Measurer
 from gradcli.loop.misuse import Misuse
 from gradcli.loop.movement import Movement
 from gradcli.loop.registry import Member, Registry, held_by
+from gradcli.loop.replicas import Replicas
 from gradcli.runtime import accelerator, nest, sites
 from gradcli.runtime.contents import read_has_nan, read_total
 from gradcli.runtime.stats import measure
@@ -66,6 +67,7 @@ class Observer:
         self.tape = Tape(recorder.tracer)
         self._taping = ExitStack()
         self.interceptor = Interceptor(self)
+        self.replicas = Replicas(self)
         self.movement = Movement(self.readings)
         self.following = True  # the last backward pass was measured
         self.compiled_call: tuple[nn.Module, Any] | None = None  # the first, with its arguments
@@ -92,6 +94,7 @@ class Observer:
         with (
             self.interceptor.installed(),
             Adjustments(self).installed(),
+            self.replicas.installed(),
             blindspots.covered_for(self.tape),
             self._taping,
             self.recorder.tracing(),
@@ -149,7 +152,7 @@ class Observer:
             hear(events.Gone(found.gone))
         if found.rewritten:
             self._edited |= dict.fromkeys(found.rewritten, self.misuse.last_touched)
-            hear(events.Rewrite(found.rewritten))
+            hear(events.Rewrite(found.rewritten, stack=self.misuse.last_touched))
         if found.moved:
             written = (self.changes.seen[each].tensor() for each in found.moved)
             hear(events.Write(found.moved, self._written_at(written), self._stepping is None))

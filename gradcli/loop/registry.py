@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -50,6 +51,14 @@ class Registry:
         self._given_names: dict[str, weakref.ref[nn.Module]] = {}
         for module in given.modules() if given is not None else ():
             recorder.origins.add(module)
+
+    def adopt_existing(self) -> None:
+        """In a child process, which may have been handed its model and its optimizer."""
+        for each in gc.get_objects():
+            if issubclass(type(each), nn.Module):
+                self.recorder.origins.add(each)
+            elif issubclass(type(each), Optimizer) and vars(each).get("param_groups"):
+                self.info_of(each).created = ()
 
     def info_of(self, optimizer: Optimizer) -> OptimizerInfo:
         info = self.optimizers.get(optimizer)
@@ -127,14 +136,16 @@ class Registry:
                     member = self._member(
                         _prefixed(entry, prefix), prefix, twins.get(id(entry.tensor))
                     )
-                    member.stray = entry in strays
+                    member.stray, member.learnable.sharded = entry in strays, entry.sharded
                     member.learnable.training = model.root.training
                     member.learnable.given = model.root is self.given
                     member.learnable.awaited = private.waits_for_every_gradient(model.root)
                     members[id(entry.tensor)] = member
         known = {*members, *map(id, twins.values())}
         for key, tensor in active.items():
-            if key not in known and (name := self._bare_name(tensor, key in holders, models)):
+            if key in known or private.is_flat(tensor):
+                continue
+            if name := self._bare_name(tensor, key in holders, models):
                 members[key] = self._member(Entry(name, tensor), None, None)
         for key, member in members.items():
             member.learnable.optimizers = holders.get(key, [])
@@ -208,12 +219,8 @@ def held_by(optimizer: Optimizer) -> Iterable[Tensor]:
 
 def _prefixed(entry: Entry, prefix: str) -> Entry:
     lineage = tuple((joined(prefix, path), owner, name) for path, owner, name in entry.lineage)
-    return Entry(
-        joined(prefix, entry.name),
-        entry.tensor,
-        lineage,
-        [joined(prefix, a) for a in entry.aliases],
-    )
+    aliases = [joined(prefix, each) for each in entry.aliases]
+    return replace(entry, name=joined(prefix, entry.name), lineage=lineage, aliases=aliases)
 
 
 def _assignment(homes: list[Stack], made: Stack) -> Stack:

@@ -40,8 +40,7 @@ def undisturbed(modules: Sequence[nn.Module], tracer: Tracer) -> Iterator[None]:
         stack.enter_context(_writes_undone(tracer))
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            stack.enter_context(private.CollectivesRefused())
+        stack.enter_context(private.collectives_refused())
         yield
 
 

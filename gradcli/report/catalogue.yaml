@@ -612,6 +612,17 @@ backward-error:
     +         h.register_hook(lambda grad: grad - grad.mean(0))
               return self.head(h)
 
+ranks-diverge:
+  severity: error
+  summary: "a replicated parameter differs between ranks"
+  explanation: >-
+    Each rank then trains a model of its own, and the checkpoint holds only one of them. A
+    parameter counts as replicated if DDP wraps it, or if its whole model starts alike on every
+    rank. One that becomes alike again, as under local SGD, is no finding. The ranks are compared
+    when the job ends.
+  help: >-
+    look for state that differs by rank, as in an optimizer that only one of them has loaded
+
 spike:
   severity: info
   summary: "the gradient norm jumps far above its recent level"

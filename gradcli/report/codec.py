@@ -80,7 +80,7 @@ def load_report(path: Path) -> Report:
             "upgrade gradcli",
         )
     try:
-        report: Report = _decode(Report, data, "report")
+        report: Report = decode(Report, data, "report")
     except ValueError as error:
         raise GradcliError(f"{path} is damaged: {error}", remake) from None
     return report
@@ -89,19 +89,20 @@ def load_report(path: Path) -> Report:
 _hints = cache(get_type_hints)
 
 
-def _decode(kind: Any, data: Any, where: str) -> Any:
+def decode(kind: Any, data: Any, where: str = "") -> Any:
     """Build `kind` from JSON data. Fields that it does not know are passed over."""
-    origin = get_origin(kind)
     if kind is Any or type(data) is kind:
         return data
+    origin = get_origin(kind)
     if origin is dict and isinstance(data, dict):
-        return {k: _decode(get_args(kind)[1], item, f"{where}.{k}") for k, item in data.items()}
+        return {k: decode(get_args(kind)[1], item, f"{where}.{k}") for k, item in data.items()}
     if origin in (Union, types.UnionType):
-        return None if data is None else _decode(get_args(kind)[0], data, where)
+        plain = data is None or type(data) in get_args(kind)
+        return data if plain else decode(get_args(kind)[0], data, where)
     if origin is Literal and data in get_args(kind):
         return data
     if origin is list and isinstance(data, list):
-        return [_decode(get_args(kind)[0], item, f"{where}[{i}]") for i, item in enumerate(data)]
+        return [decode(get_args(kind)[0], item, f"{where}[{i}]") for i, item in enumerate(data)]
     if kind is float and (type(data) is int or data in ("nan", "inf", "-inf")):
         return float(data)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):
@@ -109,5 +110,5 @@ def _decode(kind: Any, data: Any, where: str) -> Any:
             if entry.name not in data and entry.default is entry.default_factory is MISSING:
                 raise ValueError(f"{where} has no `{entry.name}`")
         known = _hints(kind).items()
-        return kind(**{k: _decode(hint, data[k], f"{where}.{k}") for k, hint in known if k in data})
+        return kind(**{k: decode(hint, data[k], f"{where}.{k}") for k, hint in known if k in data})
     raise ValueError(f"{where} holds {str(data)[:40]!r}")

@@ -23,19 +23,41 @@ NEEDS_EVERY_RANK = ("zero-gradient", "vanishing", "no-update")
 """True of a shard or of one rank's batch, these say nothing about the model."""
 
 
+MOST_SHARD_ROWS = 200_000  # that all ranks together hand in
+
+
+def is_echo(found: Finding) -> bool:
+    """It may be another rank's NaN, which has come with the average."""
+    return found.code == "non-finite" and not found.location
+
+
+def slimmed(report: Report) -> Report:
+    """Without what rank 0's report says of the other ranks too."""
+    if not report.source.get("rank"):
+        return report
+    steps = [
+        replace(step, parameters=[r for r in step.parameters if _is_own(r)], tensors=[], terms=[])
+        for step in report.steps
+    ]
+    rows = max((sum(row.shard for row in step.parameters) for step in steps), default=0)
+    room = max(MOST_SHARD_ROWS // (2 * report.source["world"] * rows), 1) if rows else len(steps)
+    return replace(report, steps=steps[:room] + steps[room:][-room:], loop=[])
+
+
+def _is_own(row: ParameterRow) -> bool:
+    return row.shard or row.status in ("none", "non-finite")
+
+
 def merge(reports: dict[int, Report], size: int) -> Report:
-    first = next(iter(reports.values()))
+    first = max(reports.values(), key=lambda report: bool(report.loop))  # the one that is whole
     numbered = defaultdict(list)
     for report in reports.values():
         for step in report.steps:
             numbered[step.step].append(step)
     whole = {number: steps for number, steps in numbered.items() if len(steps) == len(reports)}
     return Report(
-        first.source
-        | {
-            "ranks": size,
-            "printed": [key for r in reports.values() for key in r.source.get("printed", ())],
-        },
+        next((r.source for r in reports.values() if "saved_fault" in r.source), first.source)
+        | {"ranks": size},
         [_step(steps) for _, steps in sorted((whole or numbered).items())],
         _findings(reports),
         list(dict.fromkeys(note for report in reports.values() for note in report.skipped)),
@@ -47,37 +69,51 @@ def merge(reports: dict[int, Report], size: int) -> Report:
 
 
 def _curve(reports: list[Report]) -> list[Point]:
-    """The steps that every rank has kept. A sharded gradient has no norm on any one of them."""
-    sharded = any(row.shard for step in reports[0].steps for row in step.parameters)
+    """The steps that every rank has kept."""
+    rows = [row for r in reports for step in r.steps[-1:] for row in step.parameters if row.grad]
+    whole = {row.name: math.prod(row.shape) for row in rows}
+    copies = sum(row.grad.size for row in rows if row.grad) / (sum(whole.values()) or 1)
     losses: dict[int, list[float]] = defaultdict(list)
+    norms: dict[int, list[float]] = defaultdict(list)
+
+    def norm(point: Point) -> float | None:
+        """Where only some parameters are sharded, the ranks' norms do not give it."""
+        if len(kinds := {row.shard for row in rows}) != 1 or not kinds.pop():
+            return None if len(kinds) > 1 else point.grad_norm
+        return math.hypot(*norms[point.step]) / math.sqrt(max(round(copies), 1))
+
     for report in reports:
         for point in report.curve:
+            norms[point.step].append(point.grad_norm or 0.0)
             losses[point.step] += [] if point.loss is None else [point.loss]
     return [
-        Point(p.step, sum(each) / len(each), None if sharded else p.grad_norm)
+        Point(p.step, sum(each) / len(each), norm(p))
         for p in reports[0].curve
         if len(each := losses[p.step]) == len(reports)
     ]
 
 
 def _step(steps: list[Step]) -> Step:
-    named = defaultdict(list)
+    fullest = max(steps, key=lambda step: len(step.parameters))
+    named: dict[str, list[ParameterRow]] = {row.name: [] for row in fullest.parameters}
     for step in steps:
         for row in step.parameters:
-            named[row.name].append(row)
+            named.setdefault(row.name, []).append(row)
     rows = [_row(parts) for parts in named.values()]
     losses = [step.loss for step in steps if step.loss is not None]
     loss = sum(losses) / len(losses) if losses else None
     overflowed = any(step.overflowed for step in steps)
     return replace(
-        steps[0], loss=loss, grad_norm=total_norm(rows), parameters=rows, overflowed=overflowed
+        fullest, loss=loss, grad_norm=total_norm(rows), parameters=rows, overflowed=overflowed
     )
 
 
 def _row(parts: list[ParameterRow]) -> ParameterRow:
     first = parts[0]
     grads = [part.grad for part in parts if part.grad]
-    if not first.shard or not grads:  # replicas agree, unless one has gone wrong
+    if not first.shard or not any(
+        grad.size for grad in grads
+    ):  # replicas agree, unless one has gone wrong
         return next(
             (part for part in parts if part.status in ("none", "non-finite")),
             replace(first, shard=False),
@@ -110,5 +146,7 @@ def _findings(reports: dict[int, Report]) -> list[Finding]:
     if any(found.severity == "error" and found.code != "backward-error" for found in findings):
         findings = [found for found in findings if found.code != "backward-error"]
     if any(found.code == "non-finite" and found.location for found in findings):
-        findings = [found for found in findings if found.code != "non-finite" or found.location]
+        findings = [found for found in findings if not is_echo(found)]
+    if any(found.code == "spike" and found.location for found in findings):
+        findings = [found for found in findings if found.code != "spike" or found.location]
     return by_severity(findings)

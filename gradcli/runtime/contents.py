@@ -15,6 +15,8 @@ from gradcli.runtime import private
 from gradcli.runtime.readings import Readings
 from gradcli.runtime.stats import CPU_CHUNK, PIECE, flattened, stored
 
+SKETCH_WIDTH = 251  # a prime, so that no row of a weight lines up with it
+
 
 def readable(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter)  # ops on a DTensor would communicate
@@ -105,6 +107,19 @@ def read_norms(readings: Readings, tensors: list[Tensor], norms: list[float]) ->
             norms[index] = torch.linalg.vector_norm(tensor).item()
         else:  # `dot` takes a third of the time
             norms[index] = math.sqrt(sum(p.dot(p).item() for p in flattened(tensor).split(1 << 20)))
+
+
+def read_sketch(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
+    """The norm, and two sums that move by about the norm of any change."""
+    flat = flattened(tensor.detach())
+    flat = flat if flat.itemsize > 2 else flat.float()
+    rows = len(flat) // SKETCH_WIDTH
+    sums = flat[: rows * SKETCH_WIDTH].view(rows, SKETCH_WIDTH).sum(0)
+    sums[: len(flat) % SKETCH_WIDTH] += flat[rows * SKETCH_WIDTH :]
+    angles = torch.arange(SKETCH_WIDTH, device=flat.device, dtype=flat.dtype).square_()
+    with private.autocast_off():
+        figures = [torch.linalg.vector_norm(flat), sums @ angles.cos(), sums @ angles.sin()]
+    readings.add(torch.stack(figures), then)
 
 
 def read_has_nan(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
@@ -34,6 +34,7 @@ class Entry:
     tensor: Tensor
     lineage: Lineage = ()
     aliases: list[str] = field(default_factory=list)
+    whole_shape: Sequence[int] | None = None  # of the parameter that the tensor is a flat part of
 
     @property
     def classes(self) -> tuple[tuple[str, str], ...]:
@@ -46,14 +47,18 @@ class Entry:
     def hidden(self) -> bool:
         return any(isinstance(owner, torch.jit.ScriptModule) for _, owner, _ in self.lineage)
 
+    @property
+    def sharded(self) -> bool:
+        places = getattr(self.tensor, "placements", ())
+        return self.whole_shape is not None or any(place.is_shard() for place in places)
+
     def row(self, grad: GradStats | None) -> ParameterRow:
         tensor = self.tensor
         status: Status = grad.status if grad else "none" if tensor.requires_grad else "frozen"
         shape = [] if nn.parameter.is_lazy(tensor) else list(tensor.shape)
-        shard = any(place.is_shard() for place in getattr(tensor, "placements", ()))
-        return ParameterRow(
-            self.name, shape, nest.dtype_name(tensor), status, grad, self.aliases, shard
-        )
+        shape = shape if self.whole_shape is None else list(self.whole_shape)
+        dtype = nest.dtype_name(tensor)
+        return ParameterRow(self.name, shape, dtype, status, grad, self.aliases, self.sharded)
 
 
 @cache

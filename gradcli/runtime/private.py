@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -29,6 +29,8 @@ MODULE_CALL = nn.Module._call_impl.__code__
 """The code of the frame that calls a module; it has `self`, `args` and `kwargs`."""
 
 call_module: Any = nn.Module._call_impl
+
+DDP_RETURNS = "_post_forward"
 
 DATA_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 
@@ -121,9 +123,16 @@ def autocast_dtypes() -> dict[str, torch.dtype] | None:
     return {device: torch.get_autocast_dtype(device) for device in on}
 
 
-class CollectivesRefused(TorchDispatchMode):
+def collectives_refused() -> AbstractContextManager[Any]:
     """Inside, an op that would wait for other ranks raises."""
+    return (
+        _Refusing()
+        if distributed.is_available() and distributed.is_initialized()
+        else nullcontext()
+    )
 
+
+class _Refusing(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it would make collectives")
@@ -263,6 +272,27 @@ def gathered_twins(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
                     yield entry.sharded_param, entry._unsharded_param
 
 
+def flat_shards(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor, Any, Tensor]]:
+    """FSDP1's parameters: each one's module, name, local part and whole shape, and the flat one.
+
+    Unless it is told to keep the originals, there is only the flat one that holds them all.
+    """
+    handle = vars(module).get("_handle") if is_fsdp1(module) else None
+    if handle and (flat := handle.flat_param)._params is None:
+        yield module.module, "_flat_param", flat, flat._padded_unsharded_size, flat  # type: ignore[misc]
+    elif handle:
+        for (name, owner, _), part, shape in zip(flat._param_infos, flat._params, flat._shapes):
+            yield owner, name, part, shape, flat
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return type(module).__name__ == "FullyShardedDataParallel"
+
+
+def is_flat(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_flat_param", False)
+
+
 def loss_scale(scaler: Any) -> Tensor | None:
     scale: Tensor | None = scaler._scale
     return scale
@@ -294,7 +324,8 @@ def communicates(model: nn.Module) -> bool:
     """Even under `autograd.grad`, which leaves DDP's own hooks alone."""
     return any(
         hasattr(type(module), "_get_fsdp_state")
-        or type(module).__name__ in ("FullyShardedDataParallel", "SyncBatchNorm")
+        or is_fsdp1(module)
+        or isinstance(module, nn.SyncBatchNorm)
         or vars(module).get("static_graph")
         for module in model.modules()
     )

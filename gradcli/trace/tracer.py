@@ -149,7 +149,9 @@ class Tracer(TorchFunctionMode):
             sources = sources[:1]
         for position, tensor in enumerate(written):
             others = [s for t, s in zip(operands, sources) if t is not tensor]
-            if len(written) > 1 and len(sources) % len(written) == 0:  # a `_foreach_` op
+            if name in ops.GATHERS:
+                others = sources[len(written) :]
+            elif len(written) > 1 and len(sources) % len(written) == 0:  # a `_foreach_` op
                 others = sources[len(written) + position :: len(written)]
             self._write(name, stack, tensor, others)
         for tensor in results:

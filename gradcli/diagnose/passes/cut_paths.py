@@ -69,11 +69,20 @@ def _is_accident(
         starts, lambda v: [u for u in flow.data_users(v) if u in loose and u.op != "detach"]
     )
     meetings = [(value, user) for value, user in meetings if value in after]
+    if cut.op in ops.GATHERS:
+        return any(not _puts_back(cut, user) for _, user in meetings)
     if not meetings or _feeds_back(flow, cut, [user for _, user in meetings]):
         return False
     if cut.op in ("sample", "normal") and any(_scores(flow, cut, user) for _, user in meetings):
         return False
     return not all(_is_target_or_weight(flow, value, user) for value, user in meetings)
+
+
+def _puts_back(gathered: Value, user: Value) -> bool:
+    """This rank's own part is joined to the others' again, with its history."""
+    own = reach(gathered.sources, lambda v: v.sources[:1] * (v.kind in ops.KEEPS_NUMBERS))
+    given = reach(user.sources, lambda v: v.sources[:1] * (v.kind in ops.KEEPS_NUMBERS))
+    return user.kind in ops.JOINS and not own.keys().isdisjoint(given)
 
 
 def _before_layers(flow: Flow, value: Value) -> dict[Value, None]:

@@ -21,6 +21,8 @@ from gradcli.facts.trace import (
     reach,
 )
 
+SMALLEST_OVERFLOW = 6e4  # float16's
+
 
 class Birth(NamedTuple):
     value: Value
@@ -48,11 +50,16 @@ def check(flow: Flow) -> Iterator[Cause]:
     of_loss = next((Birth(forward.birth(root)) for root in roots), None)
     causes = gradients.origins(
         trace,
-        gradients.arrivals(trace),
+        into := gradients.arrivals(trace),
         lambda health: not health.finite,
         forward.blame,
         lambda value, _: Birth(value),
     )
+    # Finite parts that are too small to overflow leave the cause outside this pass.
+    for leaf, births in causes.items():
+        sizes = [_largest([edge.health]) for edge in into[leaf] if edge.health.finite]
+        if len(sizes) == len(into[leaf]) and sum(sizes) < SMALLEST_OVERFLOW:
+            births.clear()
     groups: dict[Any, tuple[Birth | None, list[str]]] = {}
     if _loss_is_bad(trace):
         groups[of_loss and site(of_loss.value.stack)] = of_loss, []
@@ -65,10 +72,9 @@ def check(flow: Flow) -> Iterator[Cause]:
             names = groups.setdefault(birth and site(birth.value.stack), (birth, []))[1]
             if names[-1:] != [parameter.name]:
                 names.append(parameter.name)
+    unseen = "nonfinite.elsewhere" if trace.nodes else "nonfinite.unseen"
     for birth, names in groups.values():
-        found = (_explain(flow, birth) if birth else cause("non-finite", "nonfinite.unseen")).of(
-            names
-        )
+        found = (_explain(flow, birth) if birth else cause("non-finite", unseen)).of(names)
         found = found.carried_by(_samples(flow, birth) if birth else ())
         if _loss_is_bad(trace) and birth == of_loss:
             reason = "nonfinite.loss-and-gradients" if names else "nonfinite.loss"

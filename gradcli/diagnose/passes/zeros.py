@@ -33,7 +33,7 @@ def check(flow: Flow) -> Iterator[Cause]:
     blocks = gradients.origins(
         trace, search.into, lambda h: h.zero, search.block, search.cancellation
     )
-    of = {p: blocks.get(p.value, []) if p.value else [] for p in zeroed}
+    of = {p: blocks.get(p.value, []) if p.value and not p.hidden else [] for p in zeroed}
     passing = _passing(flow, of)
     stuck = _clusters(flow, {p: of[p] for p in zeroed if p not in passing})
     groups: dict[Any, tuple[Block | None, list[Parameter]]] = {}

@@ -1,0 +1,77 @@
+"""One report from those of all the processes that trained."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradcli.diagnose import diverging
+from gradcli.diagnose.judge import allowed
+from gradcli.diagnose.wording import word
+from gradcli.facts.replicas import Replica
+from gradcli.report.allow import Allowance
+from gradcli.report.codec import decode
+from gradcli.report.findings import by_severity, identity
+from gradcli.report.model import Report
+from gradcli.report.ranks import merge
+
+INTERNAL = ("rank", "world", "replica", "printed", "unfinished")
+"""Keys of `source` that only travel between processes."""
+
+
+def whole(reports: list[Report], allow: Sequence[Allowance]) -> Report:
+    """A script may run several jobs, or train in processes that are no ranks of any."""
+    trained = [each for each in reports if each.source.get("backward_passes") or each.findings]
+    trained = [each for each in trained if _says_something(each)]
+    jobs: list[dict[int, Report]] = []
+    for report in trained or reports[:1]:
+        rank, world = report.source.get("rank", 0), report.source.get("world", 1)
+        fitting = (j for j in jobs if rank not in j and _world(j) == world)
+        if (job := next(fitting, None)) is None:
+            jobs.append(job := {})
+        job[rank] = report
+    *others, last = (_of_job(dict(sorted(job.items())), allow) for job in jobs)
+    findings = {identity(f): f for report in (last, *others[::-1]) for f in report.findings}
+    notes = [note for report in (*others, last) for note in report.skipped]
+    if others:
+        notes.append(f"{len(jobs)} jobs trained apart: the findings are of all, the figures of one")
+    return replace(
+        last,
+        source={key: each for key, each in last.source.items() if key not in INTERNAL},
+        findings=by_severity(findings.values()),
+        skipped=list(dict.fromkeys(notes)),
+        complete=all(report.complete for report in (*others, last)),
+        backward_raised=any(report.backward_raised for report in (*others, last)),
+    )
+
+
+def _says_something(report: Report) -> bool:
+    alarms = any(found.severity != "info" for found in report.findings)
+    return bool(report.source.get("backward_passes") or alarms)
+
+
+def _world(job: dict[int, Report]) -> int:
+    return int(next(iter(job.values())).source.get("world", 1))
+
+
+def _of_job(job: dict[int, Report], allow: Sequence[Allowance]) -> Report:
+    world = _world(job)
+    report = merge(job, world) if world > 1 else job[0]
+    for rank in (rank for rank, each in job.items() if each.source.get("unfinished")):
+        who = f"rank {rank}" if world > 1 else "a child process"
+        report.skipped.append(f"{who} did not finish; only its last periodic save is included")
+        report.complete = False
+    if unseen := [str(rank) for rank in range(world) if rank not in job]:
+        report.skipped.append(
+            f"no training was observed on rank{'s' * (len(unseen) > 1)} {', '.join(unseen[:16])}"
+            f"{', ...' * (len(unseen) > 16)}; start the job so that gradcli runs in every rank"
+        )
+        report.complete = False
+    replicas = {
+        r: decode(Replica, e.source["replica"]) for r, e in job.items() if "replica" in e.source
+    }
+    causes, used = allowed(diverging.check(replicas), allow, {})
+    unmatched = tuple(f"the `allow` entry {each} " for each in used)
+    report.findings = [f for f in report.findings if not f.message.startswith(unmatched)]
+    report.findings += map(word, causes)
+    return report

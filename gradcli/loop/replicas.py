@@ -1,0 +1,124 @@
+"""On one rank of a job: which weights DDP keeps alike, whether it got to, and what they hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcli.facts import events
+from gradcli.facts.events import Learnable
+from gradcli.facts.replicas import Wrapping
+from gradcli.facts.stacks import Stack
+from gradcli.facts.trace import Overwrite
+from gradcli.loop.intercept import BackwardCall
+from gradcli.runtime import private, sites
+from gradcli.runtime.contents import read_sketch, readable
+from gradcli.runtime.identity import IdentityMap
+
+if TYPE_CHECKING:
+    from gradcli.loop.observer import Observer
+
+
+class _Wrapper:
+    """What is known of one `DistributedDataParallel`."""
+
+    def __init__(self, wrapper: DistributedDataParallel, time: int) -> None:
+        self.made, self.time = sites.here(), time
+        self.peers = torch.distributed.get_process_group_ranks(wrapper.process_group)
+        self.wanted: IdentityMap[Tensor, bool] = IdentityMap()  # a gradient, when it was wrapped
+        for parameter in wrapper.module.parameters():
+            self.wanted[parameter] = parameter.requires_grad
+        self.called: tuple[bool, Stack] | None = None  # since the last backward; True if to average
+
+
+class Replicas:
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self.registry = observer, observer.registry
+        self.rank: tuple[int, int] | None = None  # and how many there are
+        self._wrappers: IdentityMap[DistributedDataParallel, _Wrapper] = IdentityMap()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, handler in (("__init__", self._made), (private.DDP_RETURNS, self._called)):
+                cover = self.observer.interceptor.cover
+                cover(stack, DistributedDataParallel, name, handler, subclasses=False)
+            yield
+
+    def _made(self, original: Any, /, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        with self.observer.recorder.tracer.guard:
+            self._wrappers[wrapper] = _Wrapper(wrapper, self.observer.recorder.tracer.time)
+
+    def _called(self, original: Any, /, wrapper: Any, *args: Any) -> Any:
+        if (known := self._wrappers.get(wrapper)) and torch.is_grad_enabled():
+            averages = wrapper.require_backward_grad_sync
+            known.called = averages, () if averages else sites.here()
+        return original(wrapper, *args)
+
+    def look_for_ranks(self) -> bool:
+        if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+            return False
+        if (size := torch.distributed.get_world_size()) > 1:
+            self.rank = torch.distributed.get_rank(), size
+        return size > 1
+
+    def syncs(self, call: BackwardCall) -> Iterator[events.Sync]:
+        """Whether the backward pass that is starting will average each wrapper's gradients."""
+        for wrapper, known in self._wrappers.items():
+            called, known.called = known.called, None
+            weights = list(filter(None, map(self.registry.learnables.get, wrapper.parameters())))
+            if weights and called:
+                yield events.Sync(weights[0].model, None if called[0] else "no-sync", called[1])
+            elif weights and (stack := self._bypassed_at(wrapper, call)):
+                yield events.Sync(weights[0].model, "bypass", stack)
+
+    def _bypassed_at(self, wrapper: nn.Module, call: BackwardCall) -> Stack:
+        """Where the pass uses a model whose wrapper was not called. Empty if it does not."""
+        reached = set(map(id, self.observer.measurer.leaves(call.roots)))
+        used = [each for each in wrapper.parameters() if id(each) in reached]
+        tracer = self.observer.recorder.tracer
+        values = set(map(tracer.known.get, used))
+        uses = (v.stack for v in tracer.values if v.live and not values.isdisjoint(v.sources))
+        return next(uses, sites.loop_call()) if used else ()
+
+    def sketch(self) -> events.Sketch:
+        """Its figures come with the next read of the device."""
+        homes: dict[int, tuple[Wrapping, _Wrapper] | None] = {}
+        for wrapper, known in self._wrappers.items():
+            for name, parameter in wrapper.module.named_parameters():
+                wrapping = _WRAPPING[known.wanted.get(parameter)]
+                local = name in wrapper.parameters_to_ignore
+                homes[id(parameter)] = None if local else (wrapping, known)
+        event = events.Sketch({}, {})
+        for tensor, learnable in self.registry.learnables.items():
+            trained = tensor.requires_grad and (learnable.optimizers or learnable.model is not None)
+            whole = readable(tensor) and not learnable.sharded and tensor.layout is torch.strided
+            if trained and whole and tensor.numel() and homes.get(id(tensor), True):
+                value = self.observer.recorder.tracer.known.get(tensor)
+                writes = value.memory.writes[-1:] if value and value.memory else []
+                event.homes[learnable] = _home(learnable, homes.get(id(tensor)), writes)
+                read_sketch(
+                    self.observer.readings, tensor, partial(event.figures.__setitem__, learnable)
+                )
+        return event
+
+
+_WRAPPING: dict[bool | None, Wrapping] = {True: "wrapped", False: "unfrozen", None: "replaced"}
+
+
+def _home(
+    learnable: Learnable, home: tuple[Wrapping, _Wrapper] | None, writes: list[Overwrite]
+) -> events.Home:
+    if home is None:
+        return events.Home("outside", [], learnable.assigned)
+    wrapping, known = home
+    made = learnable.assigned if wrapping == "replaced" else known.made
+    written = next((write.stack for write in writes if write.time > known.time), ())
+    return events.Home(wrapping, known.peers, made or known.made, written)
