@@ -69,7 +69,7 @@ def test_every_command_runs_and_prints_what_is_shown(gradcli, page, monkeypatch)
     for words, shown in commands(page):
         result = gradcli("", *words)
         buggy = words[0] in ("check", "run") and re.search(
-            "buggy|train.py|late.py|net.yaml", str(words)
+            "buggy|train.py|/late.py|net.yaml", str(words)
         )
         assert result.status == bool(buggy), (words, result.err)
         if shown:
