@@ -6,11 +6,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradcli.api import Recording, Report, assert_gradients, inspect, record
+    from gradcli.api import Comparison, Recording, Report, assert_gradients, diff, inspect, record
     from gradcli.errors import GradcliError
 
 __version__ = "0.1.0"
-__all__ = ["GradcliError", "Recording", "Report", "assert_gradients", "inspect", "record"]
+__all__ = [
+    "Comparison",
+    "GradcliError",
+    "Recording",
+    "Report",
+    "assert_gradients",
+    "diff",
+    "inspect",
+    "record",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,3 +28,7 @@ def __getattr__(name: str) -> Any:
     return getattr(
         import_module("gradcli.errors" if name == "GradcliError" else "gradcli.api"), name
     )
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
+from gradcli.drive.comparing import Request, diff_jobs
 from gradcli.drive.inspection import Inspection, collector_paused, recorder_for
 from gradcli.drive.schedule import Schedule
 from gradcli.drive.training import Training
@@ -22,30 +24,35 @@ from gradcli.load.batches import Batch
 from gradcli.load.job import Job
 from gradcli.load.losses import Loss, load_loss
 from gradcli.load.python import Function
-from gradcli.render import FORMATS, SUFFIXES, render, words
+from gradcli.render import COMPARISON_FORMATS, FORMATS, SUFFIXES, render, words
 from gradcli.render.view import View
 from gradcli.replay.eager import eagerly
 from gradcli.replay.snapshot import left_as_found
+from gradcli.report import comparison
 from gradcli.report import model as records
+from gradcli.report.allow import of_a_loop
 from gradcli.report.disk import write_text
 from gradcli.report.fault import fault_folder
 from gradcli.runtime import accelerator, nest
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.randomness import seed_everything
+from gradcli.spec.model import Spec
 from gradcli.spec.parse import parse_keywords
+from gradcli.spec.versus import parse_versus
+from gradcli.trace.recorder import Recorder
 
 Allow = Sequence[str | Mapping[str, Any]]
 Expect = Allow | Mapping[str, Any]
 
 
-class Report(records.Report):
-    """The gradients of each step, the findings, and what was skipped."""
+class _Rendered:
+    _formats: Sequence[str] = FORMATS
 
     def render(self, format: str = "table") -> str:
-        """The report in any of the command line's formats."""
-        if format not in FORMATS:
-            raise GradcliError(f"unknown format `{format}`", suggest(format, FORMATS))
-        return render(self, format, View())
+        """In any of the command line's formats."""
+        if format not in self._formats:
+            raise GradcliError(f"unknown format `{format}`", suggest(format, self._formats))
+        return render(cast(Any, self), format, View())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the format that the suffix names."""
@@ -59,10 +66,20 @@ class Report(records.Report):
     def __repr__(self) -> str:
         return self.render()
 
+
+class Report(_Rendered, records.Report):
+    """The gradients of each step, the findings, and what was skipped."""
+
     def _repr_html_(self) -> str:
         from gradcli.render.html import fragment
 
         return fragment(self)
+
+
+class Comparison(_Rendered, comparison.Comparison):
+    """Whether two models differ, in which gradients, and where they part."""
+
+    _formats = COMPARISON_FORMATS
 
 
 @collector_paused()
@@ -87,8 +104,6 @@ def inspect(
     draws from the current random state unless `seed` is given. Afterwards the model's gradients,
     buffers, mode and hooks, and the random state, are as they were.
     """
-    module = model if isinstance(model, nn.Module) else Function(model)
-    name = getattr(model, "__name__", type(model).__name__)
     spec = parse_keywords(
         loss=None if callable(loss) else loss,
         output=output,
@@ -99,8 +114,58 @@ def inspect(
         verify=verify,
         terms=terms,
         seed=seed,
-        mode="train" if module.training else "eval",
     )
+    job = _job(model, spec, inputs, kwargs, target, loss)
+    with _borrowed(job):
+        if seed is not None:
+            seed_everything(seed)
+        return Report(**vars(outermost(Inspection(job, recorder_for(spec)).report)))
+
+
+def diff(
+    a: nn.Module | Callable[..., Any],
+    b: nn.Module | Callable[..., Any] | None,
+    *inputs: Any,
+    vs: Mapping[str, Any] | None = None,
+    loss: str | Callable[..., Tensor] = "auto",
+    target: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    output: str | int | None = None,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Comparison:
+    """Give `b` the weights of `a`, run both on these inputs, and compare their gradients.
+
+    `vs` sets `autocast`, `dtype`, `device`, `compile` or `accumulate` for `b`, which may then be
+    None for a copy of `a`. Afterwards both models are as they were.
+    """
+    versus = parse_versus(vs or {})
+    if versus.args or (b is None and not vs):
+        raise GradcliError("`diff` needs a second model, already built", "pass it as `b`")
+    if b is None or b is a or "device" in versus.settings:
+        b = copy.deepcopy(a if b is None else b)
+    if isinstance(b, nn.Module) and "device" in versus.settings:
+        b.to(devices.resolve(versus.settings["device"]))
+    spec = parse_keywords(loss=None if callable(loss) else loss, output=output, seed=seed)
+    first = _job(a, spec, inputs, kwargs, target, loss)
+    second = _job(b, versus.applied_to(spec), inputs, kwargs, target, loss)
+    with _borrowed(first), _borrowed(second):
+        request, recorders = Request(versus, rtol, atol), (Recorder(), Recorder())
+        return Comparison(**vars(outermost(diff_jobs, first, second, request, recorders)))
+
+
+def _job(model: Any, spec: Spec, inputs: Sequence[Any], kwargs: Any, target: Any, loss: Any) -> Job:
+    if not callable(model):
+        raise GradcliError(
+            f"the model is a {type(model).__name__}",
+            "pass an `nn.Module`, or a function of tensors",
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise GradcliError("`kwargs` must be a mapping", "write it as in kwargs={'mask': mask}")
+    module = model if isinstance(model, nn.Module) else Function(model)
+    name = getattr(model, "__name__", type(model).__name__)
+    spec = replace(spec, mode="train" if module.training else "eval")
     with torch.inference_mode(False):
         batch = Batch(*nest.mapped(_own_copy, (list(inputs), dict(kwargs or {}), target)))
     if module is not model:
@@ -112,30 +177,26 @@ def inspect(
     if callable(loss):
         spec = replace(spec, loss=getattr(loss, "__name__", type(loss).__name__))
     objective = Loss(spec, loss) if callable(loss) else load_loss(spec, device)
+    return Job(spec, module, repeat(batch), objective, device, name)
 
-    others = [loss] if isinstance(loss, nn.Module) else []
+
+@contextmanager
+def _borrowed(job: Job) -> Iterator[None]:
+    others = [job.loss.function] if isinstance(job.loss.function, nn.Module) else []
     with (
-        left_as_found(nn.ModuleList([module, *others])),
-        eagerly() as compiled,
-        _gradients_on(),
+        left_as_found(nn.ModuleList([job.model, *others])),
+        eagerly() as job.compiled,
+        torch.inference_mode(False),
+        torch.enable_grad(),
         accelerator.troubles_explained(),
     ):
-        if seed is not None:
-            seed_everything(seed)
-        job = Job(spec, module, repeat(batch), objective, device, name, compiled=compiled)
-        return Report(**vars(outermost(Inspection(job, recorder_for(spec)).report)))
+        yield
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
     """So that no gradient reaches the caller's tensor, or the graph that made it."""
-    copy = tensor.clone() if tensor.is_inference() else tensor.detach()
-    return copy.requires_grad_(tensor.requires_grad)
-
-
-@contextmanager
-def _gradients_on() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+    own = tensor.clone() if tensor.is_inference() else tensor.detach()
+    return own.requires_grad_(tensor.requires_grad)
 
 
 def assert_gradients(
@@ -186,7 +247,7 @@ def record(
     recorder = recorder_for(parse_keywords(watch=watch, values=values, verify=verify, terms=terms))
     steps = [trace_step] if isinstance(trace_step, int) else trace_step or ()
     asked = [steps] if isinstance(steps, range) else [range(step, step + 1) for step in steps]
-    expected = parse_keywords(expect=expect).expect
+    expected = of_a_loop(parse_keywords(expect=expect).expect)
     folder = None if save_fault is None else fault_folder(Path(save_fault))
     training = Training(recorder, Schedule(asked, None), expected, model, folder)
     recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,17 +14,23 @@ import typer
 from gradcli.cli.inspect import run_spec
 from gradcli.cli.options import LossOptions, ModelOptions, WatchOptions, option, switch
 from gradcli.cli.output import Destination
+from gradcli.cli.working import preload, working
 from gradcli.errors import GradcliError
 from gradcli.render import COMPARISON_FORMATS
 from gradcli.render.view import View
 from gradcli.report.codec import load_report
-from gradcli.report.compare import Comparison, Side, compare, pick_step
+from gradcli.report.compare import Side, compare, dtypes_of, pick_step
+from gradcli.report.comparison import Comparison
 from gradcli.report.dump import Dump, DumpWriter, dump_beside
+from gradcli.report.tolerance import Tolerance
 
 if TYPE_CHECKING:
     from gradcli.spec.model import Spec
 
-USAGE = "write `gradcli diff A.json B.json`, or `gradcli diff MODEL --steps I J`"
+USAGE = (
+    "write `gradcli diff MODEL_A MODEL_B`, `gradcli diff MODEL --vs KEY=VALUE`, "
+    "`gradcli diff MODEL --steps I J` or `gradcli diff A.json B.json`"
+)
 
 
 def diff(
@@ -31,22 +38,26 @@ def diff(
         list[str] | None,
         typer.Argument(
             metavar="A B | MODEL",
-            help="Two saved reports, each FILE or FILE@STEP; or a model with --steps.",
+            help="Two models; two reports, each FILE[@STEP]; or a model with --vs or --steps.",
             show_default=False,
         ),
     ] = None,
     *,
+    vs: Annotated[
+        list[str] | None,
+        option("KEY=VALUE", "B has args.NAME, autocast, dtype, device, compile or accumulate set."),
+    ] = None,
     steps: Annotated[
         tuple[int, int] | None, option("I J", "Train the model, and compare these steps.")
     ] = None,
     check: Annotated[bool, switch("--check", "Exit 1 if anything differs.")] = False,
     rtol: Annotated[
-        float,
-        typer.Option(
-            metavar="X", min=0, help="Tolerance, relative to a gradient's largest element."
-        ),
-    ] = 1e-5,
-    atol: Annotated[float, typer.Option(metavar="X", min=0, help="Absolute tolerance.")] = 0.0,
+        float | None,
+        option("X", "Relative to a gradient's largest element. Default: by dtype.", min=0),
+    ] = None,
+    atol: Annotated[
+        float | None, option("X", "Absolute. Default: from the larger gradients.", min=0)
+    ] = None,
     destination: Destination,
     filter: Annotated[
         list[str] | None, option("GLOB", "Show only these parameters. Repeatable.")
@@ -56,11 +67,12 @@ def diff(
     loss: LossOptions,
     looking: WatchOptions,
 ) -> None:
-    """Compare the gradients of two steps or two reports."""
+    """Compare the gradients of two models, settings, steps or reports."""
     destination.check(COMPARISON_FORMATS)
     names = names or []
-    if steps and len(names) <= 1:
-        if names and names[0].endswith(".json"):
+    reports = [name for name in names if _is_a_report(name)]
+    if steps and len(names) <= 1 and not vs:
+        if reports:
             saved = " ".join(f"{names[0]}@{step}" for step in steps)
             raise GradcliError(
                 "--steps trains a model, and takes no report", f"write `gradcli diff {saved}`"
@@ -69,14 +81,46 @@ def diff(
             raise GradcliError("--steps: steps count from 0", USAGE)
         spec = loading.build(names[0] if names else None, loss, looking, steps=max(steps))
         result = _trained(spec, steps, rtol, atol)
-    elif len(names) == 2 and not steps:
+    elif len(names) == 2 and reports and not (steps or vs):
         if (loading, loss, looking) != (ModelOptions(), LossOptions(), WatchOptions()):
             raise GradcliError("flags that describe a model do not apply to saved reports", USAGE)
-        result = compare(_saved(names[0]), _saved(names[1]), rtol, atol)
+        result = _compared(_saved(names[0]), _saved(names[1]), rtol, atol)
+    elif (len(names) == 2 or (vs and len(names) < 2)) and not (steps or reports):
+        if looking != WatchOptions():
+            raise GradcliError("flags that watch or judge one model do not apply to two", USAGE)
+        specs = [loading.build(name, loss) for name in (*names, *names, None, None)[:2]]
+        result = _of_models(specs[0], specs[1], vs or [], rtol, atol)
     else:
-        raise GradcliError("diff takes two reports, or one model and --steps", USAGE)
+        raise GradcliError("diff takes two models, two reports, or one model and a flag", USAGE)
     destination.emit(result, View(filter or (), top=top), sys.stdout)
     raise typer.Exit(int(check and result.differs))
+
+
+def _is_a_report(name: str) -> bool:
+    path = split_step(name)[0]
+    suffix = path.suffix.lower()
+    return (suffix == ".json" and not name.startswith("step:")) or (
+        path.is_file() and suffix not in (".py", ".yaml", ".yml")
+    )
+
+
+def _compared(a: Side, b: Side, rtol: float | None, atol: float | None) -> Comparison:
+    return compare(a, b, Tolerance.of(rtol, atol, dtypes_of(a, b)))
+
+
+def _of_models(
+    a: Spec, b: Spec, vs: list[str], rtol: float | None, atol: float | None
+) -> Comparison:
+    from gradcli.spec.versus import parse_versus
+
+    versus = parse_versus(vs)
+    # B is given A's inputs, so it needs none of its own.
+    b = replace(versus.applied_to(b), inputs=a.inputs, batch=a.batch, seed=a.seed)
+    with working() as progress:
+        preload("torch", *["torchvision"] * ("vision" in (a.source, b.source)))
+        from gradcli.drive.comparing import Request, diff_specs
+
+        return diff_specs(a, b, Request(versus, rtol, atol), progress)
 
 
 def split_step(name: str) -> tuple[Path, int | None]:
@@ -94,7 +138,9 @@ def _saved(name: str) -> Side:
     return Side(label, report, step, dump_beside(path, report))
 
 
-def _trained(spec: Spec, steps: tuple[int, int], rtol: float, atol: float) -> Comparison:
+def _trained(
+    spec: Spec, steps: tuple[int, int], rtol: float | None, atol: float | None
+) -> Comparison:
     writer = DumpWriter()
     report = run_spec(spec, writer, steps)
     if report.backward_raised:
@@ -111,4 +157,4 @@ def _trained(spec: Spec, steps: tuple[int, int], rtol: float, atol: float) -> Co
             Side(f"{report.source['model']}, step {n}", report, report.steps[n], dump)
             for n in steps
         )
-        return compare(a, b, rtol, atol)
+        return _compared(a, b, rtol, atol)

@@ -149,7 +149,8 @@ class WatchOptions:
         bool, switch("--verify", "Check that the gradient is the loss's derivative.")
     ] = False
     expect: Annotated[
-        list[str] | None, option("WHAT", "trains=GLOB or frozen=GLOB must hold. Repeatable.")
+        list[str] | None,
+        option("WHAT", "trains=GLOB, frozen=GLOB, independent=DIM or causal=DIM. Repeatable."),
     ] = None
     allow: Annotated[
         list[str] | None, option("GLOB", "Make findings on these parameters info. Repeatable.")

@@ -15,7 +15,7 @@ from gradcli.cli.options import option
 from gradcli.errors import GradcliError, suggest
 from gradcli.render import FORMATS, SUFFIXES, render
 from gradcli.render.view import ORDERS, View
-from gradcli.report.compare import Comparison
+from gradcli.report.comparison import Comparison
 from gradcli.report.disk import require_writable, write_text
 from gradcli.report.model import FAILING, Report
 

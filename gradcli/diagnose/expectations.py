@@ -26,7 +26,7 @@ def _matching(timeline: Timeline, expectation: Expectation) -> list[History]:
 
 def require_matches(timeline: Timeline, expect: Sequence[Expectation]) -> None:
     for each in expect:
-        if not _matching(timeline, each):
+        if not (each.is_of_a_dimension or _matching(timeline, each)):
             raise GradcliError(
                 f"--expect {each} matches no parameter", suggest(each.glob, timeline.named)
             )
@@ -34,7 +34,7 @@ def require_matches(timeline: Timeline, expect: Sequence[Expectation]) -> None:
 
 def held_to(timeline: Timeline, found: list[Cause], expect: Sequence[Expectation]) -> list[Cause]:
     """The causes, with each that breaks an expectation as an error."""
-    for each in expect:
+    for each in (each for each in expect if not each.is_of_a_dimension):
         histories = {history.name: history for history in _matching(timeline, each)}
         codes = NOT_TRAINING if each.kind == "trains" else ("unintended-update",)
         found = [part for whole in found for part in _raised(whole, each, histories, codes)]

@@ -47,6 +47,8 @@ headlines:
   unregistered: "{subjects:parameters} [is|are] missing from `model.parameters()`"
   dead-term: a term of the loss gives no parameter a gradient
   cut-path: "{subjects:parameters} [loses a part of its|lose a part of their] gradient"
+  batch-mixing: one sample of the batch reaches the output of another
+  future-leak: a later position reaches the output of an earlier one
   in-place: a tensor that backward needs was overwritten
   graph-reused: backward reaches a graph that an earlier backward has freed
   wrong-backward: the backward of `{function}` is not the derivative of its forward
@@ -620,6 +622,21 @@ retained:
   collected:
     says: this keeps the graphs of finished steps alive
     note: *alive
+
+leak:
+  reaches:
+    note:
+      - a change at index {index} of the input's dimension {dim} changes the output at {reached}
+      - from {op} on, that change is no longer confined
+  mask:
+    note: its mask lets it through
+    help: hide every later position, and none other, as `triu(diagonal=1)` does
+    also: {mask: the mask}
+  reshape:
+    note: it turns {before:shape} into {after:shape}, and keeps the order of the elements
+    help: "`transpose` or `permute` the dimensions into their new order first"
+  time-major:
+    help: this op takes time first, and the batch second; pass `batch_first=True`, or transpose
 
 ranks:
   apart:

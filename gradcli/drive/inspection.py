@@ -22,10 +22,11 @@ from gradcli.drive.passes import Passes
 from gradcli.drive.provenance import provenance
 from gradcli.errors import GradcliError
 from gradcli.facts import events, ops
-from gradcli.facts.trace import Trace
+from gradcli.facts.trace import Leak, Trace
 from gradcli.load import devices
-from gradcli.load.batches import Batch
+from gradcli.load.batches import Batch, signature
 from gradcli.load.job import Job, blamed_on, load_job
+from gradcli.load.losses import select
 from gradcli.load.optimizers import load_optimizer
 from gradcli.load.usercode import forgetting_imports, users_errors
 from gradcli.loop.changes import Changes
@@ -33,6 +34,7 @@ from gradcli.loop.movement import Movement
 from gradcli.replay.chance import chance_steers, retry
 from gradcli.replay.derivative import disagreeing_slopes
 from gradcli.replay.eager import eagerly
+from gradcli.replay.leaks import LeakSearch
 from gradcli.replay.snapshot import Snapshot, rerun
 from gradcli.replay.verify import verify
 from gradcli.report.dump import DumpWriter
@@ -128,9 +130,11 @@ class Inspection:
         self._changes = Changes(recorder.tracer.readings)
         self._movement = Movement(recorder.tracer.readings)
         self._unverified: list[str] = []
-        if self.on_meta and (dump or self.spec.steps):
+        if self.on_meta and (
+            dump or self.spec.steps or any(e.is_of_a_dimension for e in self.spec.expect)
+        ):
             raise GradcliError(
-                "the meta device has no numbers to train on or save", "use --device cpu"
+                "the meta device has no numbers to train on, save or change", "use --device cpu"
             )
 
     def report(self) -> Report:
@@ -186,6 +190,8 @@ class Inspection:
         self._unverified += skipped
         if self.recorder.tampering and number == 0 and not nonfinite.present(trace):
             self._verify_whole(trace, batch, before)
+        if number == 0 and not trace.failure:
+            trace.leaks = self._leaks(batch, before)
         for parameter in trace.parameters[len(self.passes.entries) :]:  # inputs
             self._learnables.setdefault(
                 parameter.name, events.Learnable(parameter.name, given=True)
@@ -250,6 +256,18 @@ class Inspection:
             self._unverified.append(
                 f"the whole gradient was not compared with the loss's slope: {why}"
             )
+
+    def _leaks(self, batch: Batch, before: Snapshot) -> list[Leak]:
+        def forward(arguments: Any) -> Any:
+            return select(self.passes.forward(Batch(*arguments).fresh()), self.spec.output)
+
+        order = dict.fromkeys([*(each.name for each in signature(self.model)), *batch.kwargs])
+        keywords = {name: batch.kwargs[name] for name in order if name in batch.kwargs}
+        search = LeakSearch(before, forward, (batch.args, keywords))
+        found = [search.find(each) for each in self.spec.expect if each.is_of_a_dimension]
+        if search.steady.statistics:
+            self._unverified.append("--expect held the statistics of batch normalisations fixed")
+        return list(filter(None, found))
 
     def _retry(self, batch: Batch) -> None:
         starved = (e for e in self.passes.entries if self.timeline.named[e.name].ends("none"))

@@ -117,7 +117,7 @@ class Passes:
         self.clear(batch)
         batch = self._fresh(batch)
         objective = self.loss(self.forward(batch), batch)
-        _backward(objective, self.scale, retain=self.recorder.tracer.reads_older_graph)
+        backward(objective, self.scale, retain=self.recorder.tracer.reads_older_graph)
         self._unscale()
         return objective.roots[0]
 
@@ -185,7 +185,7 @@ class Passes:
             recorder.watcher.require_matches()
             with recorder.backward(), self._measuring_early():
                 try:
-                    _backward(objective, self.scale, retain=recorder.tracer.reads_older_graph)
+                    backward(objective, self.scale, retain=recorder.tracer.reads_older_graph)
                 except Exception as error:
                     if self.job.device.type == "meta" and "inplace" not in str(error):
                         raise forward_error(error, self.job.model, on_meta=True) from error
@@ -247,7 +247,7 @@ class Passes:
         return found
 
 
-def _backward(objective: Objective, scale: float, retain: bool) -> None:
+def backward(objective: Objective, scale: float, retain: bool) -> None:
     """`retain` spares a graph from before the pass, which a second pass would need again."""
     vectors: list[Any] = objective.vectors or [None] * len(objective.roots)
     if scale != 1:

@@ -102,7 +102,7 @@ class Value:
     arguments: Arguments = NO_ARGUMENTS  # of the op, unless all of them are tensors
     floating: bool = True
     inside_function: bool = False  # made by the forward of an `autograd.Function`
-    hooked: bool = False  # a hook or `retain_grad` waits for its gradient
+    hooked: Stack = ()  # where a hook or `retain_grad` began to wait for its gradient
     frozen_at: Stack | None = None
     variables: tuple[str, ...] = ()
     # Only in a probed pass:
@@ -236,6 +236,53 @@ class Tampering:
 
 
 @dataclass
+class Leak:
+    """A change at one index of the input has reached indices of the output that it should not."""
+
+    kind: str  # `independent` or `causal`
+    dim: int
+    size: int
+    index: int
+    reached: list[int]
+    output: Value
+    changes: dict[Value, list[list[int]] | None]  # by dimension; None where the shape has changed
+
+
+class Print(NamedTuple):
+    """A tensor's numbers in brief. Only `order` depends on how they are laid out."""
+
+    size: int
+    rms: float
+    shape: tuple[float, ...]  # of their distribution, in units of the RMS
+    low: float
+    high: float
+    order: float
+
+    @classmethod
+    def of(cls, size: int, *figures: float) -> Print:
+        square, magnitude, mean, cube, low, high, ramped = figures
+        unit = math.sqrt(square) or 1.0
+        shape = magnitude / unit, mean / unit, cube / square / unit if square else 0.0
+        return cls(size, math.sqrt(square), shape, low, high, ramped / unit / 72 / math.sqrt(size))
+
+    def gap(self, other: Print) -> float:
+        if self.size != other.size:
+            return math.inf
+        peak = max(-self.low, self.high) or 1.0
+        ends = abs(self.low - other.low) / peak, abs(self.high - other.high) / peak
+        shapes = (abs(a - b) / max(abs(a), 1) for a, b in zip(self.shape, other.shape))
+        return max(abs(self.rms - other.rms) / (self.rms or 1.0), *ends, *shapes)
+
+
+@dataclass
+class Prints:
+    values: dict[Value, Print] = field(default_factory=dict)
+    gradients: dict[Value, Print] = field(default_factory=dict)
+    insides: list[Print] = field(default_factory=list)  # of the steps that fused ops are made of
+    modules: dict[Value, str] = field(default_factory=dict)  # the innermost, by its path
+
+
+@dataclass
 class Trace:
     values: list[Value]  # in order of creation; empty if the forward pass was not traced
     start: int  # the time at which the earliest of its forward passes began
@@ -252,6 +299,7 @@ class Trace:
     watched: list[Watched] = field(default_factory=list)
     disagreements: list[Disagreement] = field(default_factory=list)
     tamperings: list[Tampering] = field(default_factory=list)
+    leaks: list[Leak] = field(default_factory=list)
     slopes: tuple[float, float] | None = None  # autograd's and the loss's own, if they differ
     shows_stops: bool = False  # stop-gradients that are meant are listed too
     terms: list[TermRow] = field(default_factory=list)

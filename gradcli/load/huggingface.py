@@ -38,7 +38,9 @@ def load(spec: Spec) -> Subject:
             base, trust_remote_code=spec.trust_remote_code
         )
     for key, value in spec.args.items():
-        if not hasattr(config, key):
+        if key == "attn_implementation":
+            key = f"_{key}"
+        elif not hasattr(config, key):
             raise GradcliError(
                 f"the config of {name} has no `{key}`", suggest(key, config.to_dict())
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 from gradcli.render.view import View
-from gradcli.report.compare import Comparison
+from gradcli.report.comparison import Comparison
 from gradcli.report.model import Report
 
 SUFFIXES = {

@@ -10,7 +10,7 @@ from typing import Any
 from gradcli.errors import shape_text
 from gradcli.render.view import View
 from gradcli.render.words import printable
-from gradcli.report.compare import Comparison
+from gradcli.report.comparison import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
 
 FIGURES = ("norm", "rms", "mean", "std", "min", "max", "zeros", "nans", "infs")

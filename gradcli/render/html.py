@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gradcli.render import charts, outline, terms, updates, words
 from gradcli.render.view import View, zero_share
-from gradcli.report.compare import Comparison
+from gradcli.report.comparison import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
 
 _templates = Environment(
@@ -89,7 +89,7 @@ def comparison(result: Comparison, view: View) -> str:
         verdict=result.verdict,
         good=not result.differs,
         header={"a": result.a, "b": result.b},
-        notes=result.differences,
+        notes=words.remarks_on(result),
         findings={
             "New findings": result.new_findings,
             "Resolved findings": result.resolved_findings,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradcli.render.view import View
 from gradcli.report.codec import dumps, report_data, to_data
-from gradcli.report.compare import Comparison
+from gradcli.report.comparison import Comparison
 from gradcli.report.model import Report
 
 

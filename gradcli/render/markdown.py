@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from gradcli.render import outline, terms, updates, words
 from gradcli.render.view import View
-from gradcli.report.compare import Comparison
+from gradcli.report.comparison import Comparison
 from gradcli.report.model import Finding, Report
 
 
@@ -30,7 +30,7 @@ def report(result: Report, view: View) -> str:
 
 def comparison(result: Comparison, view: View) -> str:
     blocks = [
-        _bullets([*result.differences, f"a: {result.a}", f"b: {result.b}"]),
+        _bullets([*words.remarks_on(result), f"a: {result.a}", f"b: {result.b}"]),
         f"**{_prose(result.verdict)}**",
     ]
     for rows in (view.changes(result.parameters), result.tensors):

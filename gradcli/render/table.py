@@ -6,11 +6,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from gradcli.errors import shape_text
+from gradcli.errors import count, shape_text
 from gradcli.render import curve, outline, terms, updates, words
 from gradcli.render.terminal import Cell, Page, level, log_span, sparkline
 from gradcli.render.view import View
-from gradcli.report.compare import Comparison
+from gradcli.report.comparison import Change, Comparison
 from gradcli.report.findings import identity
 from gradcli.report.model import Finding, Location, Report, TensorRow
 
@@ -202,20 +202,18 @@ def _nested(values: Any) -> str:
 
 def comparison(result: Comparison, view: View) -> str:
     page = Page(view)
+    if result.of_models:
+        word = ("they differ", "bold red") if result.differs else ("they agree", "bold green")
+        page.line(word)
     for difference in result.differences:
         page.paragraph(("note: ", STYLES["warning"]), difference)
     page.line(("a  ", "dim"), result.a)
     page.line(("b  ", "dim"), result.b)
-    for title, rows in (("parameter", view.changes(result.parameters)), ("tensor", result.tensors)):
-        columns = range(7) if result.with_tensors and title == "parameter" else (0, 1, 2, 3, 6)
-        body: list[list[Cell]] = []
-        for row in rows:
-            *figures, change = words.change_cells(row)
-            body.append([*(figures[i] for i in columns[:-1]), (change, STYLES.get(row.change, ""))])
-        if body:
-            page.gap()
-            titles = [title, *(words.CHANGE_COLUMNS[i] for i in columns[1:])]
-            page.table(titles, body, right=range(1, len(columns) - 1))
+    pairs = [f"{a} = {b}" for a, b in result.pairs.items()]
+    if pairs:
+        page.paragraph(("paired by order and shape: ", "dim"), ", ".join(pairs), indent=3)
+    _changes(page, result, "parameter", view.changes(result.parameters))
+    _changes(page, result, "tensor", result.tensors)
     for title, findings in (
         ("new in b", result.new_findings),
         ("resolved in b", result.resolved_findings),
@@ -224,6 +222,29 @@ def comparison(result: Comparison, view: View) -> str:
             page.gap()
             page.line((f"{title}:", "bold"))
             add_finding(page, found)
+    if result.divergence:
+        page.gap()
+        page.paragraph("", words.parting(result), "bold", indent=2)
+        for label, place in words.parting_places(result):
+            page.paragraph("  ", label)
+            if place:
+                _excerpt(page, place)
     page.gap()
     page.paragraph("", result.verdict, "bold", indent=2)
     return page.text()
+
+
+def _changes(page: Page, result: Comparison, title: str, rows: list[Change]) -> None:
+    """Rows that agree are only counted, unless they are asked for."""
+    columns = range(7) if result.with_tensors and title == "parameter" else (0, 1, 2, 3, 6)
+    asked = page.view.globs or page.view.top
+    body: list[list[Cell]] = []
+    for row in (row for row in rows if asked or row.change != "same"):
+        *figures, change = words.change_cells(row)
+        body.append([*(figures[i] for i in columns[:-1]), (change, STYLES.get(row.change, ""))])
+    if body:
+        page.gap()
+        titles = [title, *(words.CHANGE_COLUMNS[i] for i in columns[1:])]
+        page.table(titles, body, right=range(1, len(columns) - 1))
+        if same := len(rows) - len(body):
+            page.line((f"and {count(same, title)} with the same gradient", "dim"))

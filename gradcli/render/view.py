@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from gradcli.report.compare import Change
+from gradcli.report.comparison import Change
 from gradcli.report.model import ParameterRow, Status, pooled
 from gradcli.report.names import matches
 

@@ -10,8 +10,17 @@ from collections.abc import Sequence
 
 from gradcli.errors import count, shape_text
 from gradcli.render.view import View, zero_share
-from gradcli.report.compare import Change
-from gradcli.report.model import SEVERITIES, Finding, ParameterRow, Point, Report, Step, TensorRow
+from gradcli.report.comparison import Change, Comparison
+from gradcli.report.model import (
+    SEVERITIES,
+    Finding,
+    Location,
+    ParameterRow,
+    Point,
+    Report,
+    Step,
+    TensorRow,
+)
 from gradcli.report.names import parent
 
 HEADER = ("script", "model", "weights", "input", "target", "loss", "optimizer", "device")
@@ -97,6 +106,34 @@ def change_cells(row: Change) -> list[str]:
         number(row.max_abs_diff),
         change,
     ]
+
+
+def parting(result: Comparison) -> str:
+    """Where and by how much two models differ."""
+    sizes = {"the outputs": result.output_gap, "the gradients": result.gradient_gap}
+    amounts = " and ".join(f"{what} differ by {gap:.1e}" for what, gap in sizes.items() if gap)
+    if not result.divergence:
+        return ""
+    return f"they part in {result.divergence.phase}" + f"; {amounts} of their size" * bool(amounts)
+
+
+def parting_places(result: Comparison) -> list[tuple[str, Location | None]]:
+    found = result.divergence
+    sides = [("a", found.op_a, found.a), ("b", found.op_b, found.b)] if found else []
+    return [(f"{side}: {op or 'the op was not seen'}", place) for side, op, place in sides]
+
+
+def pairing(result: Comparison) -> list[str]:
+    return [f"paired by order and shape: `{a}` with `{b}`" for a, b in result.pairs.items()]
+
+
+def remarks_on(result: Comparison) -> list[str]:
+    """All that is said of a comparison besides its verdict and rows, as plain lines."""
+    places = [
+        label + (f", at {place}: {place.source.strip()}" if place else "")
+        for label, place in parting_places(result)
+    ]
+    return [*filter(None, [parting(result)]), *places, *result.differences, *pairing(result)]
 
 
 def watched_groups(rows: list[TensorRow]) -> list[list[TensorRow]]:

@@ -612,6 +612,45 @@ backward-error:
     +         h.register_hook(lambda grad: grad - grad.mean(0))
               return self.head(h)
 
+batch-mixing:
+  severity: error
+  summary: "one sample reaches the output of another"
+  explanation: >-
+    Under `--expect independent=DIM`, gradcli changes one index of the input at a time and runs the
+    model again, without dropout and with the statistics of batch normalisations held. The finding
+    points at the op from which the change is no longer confined to that index.
+  help: >-
+    check which dimension this op works along
+  command: gradcli check example.py --input 4x8 --expect independent=0
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.enc = nn.Linear(8, 8)
+
+          def forward(self, x):
+    -         return self.enc(x).softmax(0)
+    +         return self.enc(x).softmax(1)
+
+future-leak:
+  severity: error
+  summary: "a later position reaches the output of an earlier one"
+  explanation: >-
+    Under `--expect causal=DIM`, gradcli changes one position of the input at a time, and no earlier
+    output may change. A model with such a leak trains to a low loss, and fails when it generates.
+  help: >-
+    let this op see only earlier positions, with a mask or by padding on the left
+  command: gradcli check example.py --input 2x4x10 --expect causal=2
+  example: |2
+      class Net(nn.Module):
+          def __init__(self):
+              super().__init__()
+              self.conv = nn.Conv1d(4, 4, 3, padding=2)
+
+          def forward(self, x):
+    -         return self.conv(x)[..., 1:-1]
+    +         return self.conv(x)[..., :-2]
+
 ranks-diverge:
   severity: error
   summary: "a replicated parameter differs between ranks"

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from dataclasses import dataclass, field
+import statistics
+from dataclasses import dataclass
 from typing import Any
 
-from gradcli.errors import GradcliError, count, listing
-from gradcli.report.dump import Dump
+from gradcli.errors import GradcliError, listing
+from gradcli.report.comparison import Change, Comparison
+from gradcli.report.dump import Dump, InMemory
 from gradcli.report.model import Finding, GradStats, ParameterRow, Report, Step, TensorRow
 from gradcli.report.names import unwrapped
+from gradcli.report.tolerance import Tolerance
 
 SETTINGS = ("seed", "input", "target", "loss", "mode", "device", "tf32", "model", "script")
 SPEC_SETTINGS = (
@@ -33,7 +35,7 @@ class Side:
     label: str
     report: Report
     step: Step
-    dump: Dump | None = None
+    dump: Dump | InMemory | None = None
 
     @property
     def findings(self) -> dict[Any, Finding]:
@@ -44,39 +46,6 @@ class Side:
             if found.step <= self.step.step
             and (found.last_step is None or self.step.step <= found.last_step)
         }
-
-
-@dataclass
-class Change:
-    name: str
-    change: str  # same, changed, gained, lost, added or removed
-    norm_a: float | None = None
-    norm_b: float | None = None
-    ratio: float | None = None
-    cosine: float | None = None
-    max_abs_diff: float | None = None
-    status_a: str | None = None
-    status_b: str | None = None
-    shape_a: list[int] | None = None
-    shape_b: list[int] | None = None
-    position: int = 0  # in the model
-
-
-@dataclass
-class Comparison:
-    a: str
-    b: str
-    differences: list[str]  # in how the two were run
-    verdict: str
-    with_tensors: bool
-    parameters: list[Change]
-    tensors: list[Change] = field(default_factory=list)
-    new_findings: list[Finding] = field(default_factory=list)
-    resolved_findings: list[Finding] = field(default_factory=list)
-
-    @property
-    def differs(self) -> bool:
-        return any(row.change != "same" for row in (*self.parameters, *self.tensors))
 
 
 def pick_step(report: Report, number: int | None, label: str) -> Step:
@@ -91,9 +60,10 @@ def pick_step(report: Report, number: int | None, label: str) -> Step:
     raise GradcliError(f"{label} has no step {number}", f"it has {have}")
 
 
-def compare(a: Side, b: Side, rtol: float, atol: float) -> Comparison:
+def compare(a: Side, b: Side, tolerance: Tolerance) -> Comparison:
     with_tensors = bool(a.dump and b.dump)
-    comparer = _Comparer(a, b, rtol, atol)
+    grads = (row.grad for row in a.step.parameters if row.grad and row.status == "ok")
+    comparer = _Comparer(a, b, tolerance.rtol, tolerance.floor(map(_largest, grads)))
     old, new = _by_name(a.step.parameters, b.step.parameters)
     parameters = comparer.changes(old, new, with_tensors)
     tensors = comparer.changes(
@@ -108,17 +78,41 @@ def compare(a: Side, b: Side, rtol: float, atol: float) -> Comparison:
             "neither side has a measured gradient to compare", "`gradcli check` says why"
         )
     before, after = a.findings, b.findings
-    return Comparison(
+    result = Comparison(
         a.label,
         b.label,
         _differences(a.report.source, b.report.source),
-        _verdict(parameters, tensors, with_tensors),
+        "",
         with_tensors,
         parameters,
         tensors,
         [found for key, found in after.items() if key not in before],
         [found for key, found in before.items() if key not in after],
     )
+    if with_tensors:
+        result.factor, result.gradient_gap = comparer.factor(parameters), _gap(parameters)
+    result.judge()
+    return result
+
+
+def dtypes_of(*sides: Side) -> set[str]:
+    """All that their gradients were computed in."""
+    found = {row.dtype for side in sides for row in side.step.parameters}
+    for source in (side.report.source for side in sides):
+        found |= {str(source.get("spec", {}).get("autocast"))}
+        found |= {"tf32"} if any(source.get("tf32", {}).values()) else set()
+    return found
+
+
+def _gap(rows: list[Change]) -> float | None:
+    norms = [(row.norm_a or 0.0, row.norm_b or 0.0, row.cosine or 0.0) for row in rows]
+    whole = max(math.hypot(*column) for column in list(zip(*norms))[:2]) if norms else 0.0
+    if not 0 < whole < math.inf or any(math.isnan(a + b) for a, b, _ in norms):
+        return None
+    parts = (
+        ((a - b) / whole) ** 2 + 2 * (a / whole) * (b / whole) * (1 - cos) for a, b, cos in norms
+    )
+    return math.sqrt(sum(parts))
 
 
 def _by_name(a: list[ParameterRow], b: list[ParameterRow]) -> list[dict[str, Row]]:
@@ -176,6 +170,29 @@ class _Comparer:
             row.change = "same" if same else "changed"
         return row
 
+    def factor(self, rows: list[Change]) -> float | None:
+        """Gradients that are all noise have no say."""
+        if any(
+            row.change not in ("same", "changed") or "non-finite" in (row.status_a, row.status_b)
+            for row in rows
+        ):
+            return None
+        noise = 10 * self.atol
+        telling = [
+            r for r in rows if (r.norm_a or 0) > noise * math.sqrt(math.prod(r.shape_a or ()))
+        ]
+        if not telling or not all(row.ratio and row.cosine for row in telling):
+            return None
+        factors = [math.copysign(row.ratio or 0, row.cosine or 0) for row in telling]
+        angles = (math.sqrt(2 - 2 * abs(row.cosine or 0)) for row in telling)
+        factor, slack = statistics.median(factors), max(self.rtol, 1e-6)
+        alike = max(angles) <= slack and all(abs(each / factor - 1) <= slack for each in factors)
+        return (
+            factor
+            if alike and abs(factor - 1) > slack and any(r.change != "same" for r in rows)
+            else None
+        )
+
     def same_statistics(self, a: GradStats, b: GradStats, allowed: float) -> bool:
         def gap(name: str) -> float:
             return abs((getattr(a, name) or 0.0) - (getattr(b, name) or 0.0))
@@ -231,23 +248,3 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
         f"{key} differs: {str(old)[:70]} against {str(new)[:70]}"
         for key, (old, new) in found.items()
     ]
-
-
-def _verdict(parameters: list[Change], tensors: list[Change], with_tensors: bool) -> str:
-    rows, noun = (parameters, "parameter") if parameters else (tensors, "tensor")
-    kinds = Counter(row.change for row in rows)
-    kinds["became non-finite"] = sum(
-        r.status_b == "non-finite" and r.status_a != r.status_b for r in rows
-    )
-    words = {"gained": "gained a gradient", "lost": "lost a gradient"}
-    parts = [f"{n} {words.get(kind, kind)}" for kind, n in kinds.items() if n and kind != "same"]
-    if parameters and (watched := sum(row.change != "same" for row in tensors)):
-        parts.append(f"{count(watched, 'watched tensor')} changed")
-    if parts:
-        return f"of {count(len(rows), noun)}: {', '.join(parts)}"
-    same = (
-        "the same gradients, within tolerance,"
-        if with_tensors and parameters
-        else "the same statistics"
-    )
-    return f"{same} for {count(len(rows), noun)}"

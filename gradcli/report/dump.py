@@ -109,6 +109,21 @@ class Dump:
             raise GradcliError(f"{path} belongs to another report", help)
         if path.stat().st_size < self._start + end:
             raise GradcliError(f"{path} is truncated", help)
+        if self._digest() != digest:
+            raise GradcliError(
+                f"{path} is damaged: its numbers are not those that were saved", help
+            )
+
+    def _digest(self) -> str:
+        found = hashlib.sha256()
+        with self.path.open("rb") as file:
+            for key, entry in self._header.items():
+                found.update(key.encode())
+                start, end = entry["data_offsets"]
+                file.seek(self._start + start)
+                for offset in range(start, end, PIECE):
+                    found.update(file.read(min(PIECE, end - offset)))
+        return found.hexdigest()
 
     def pieces(self, name: str, step: int) -> Iterator[Any]:
         """One gradient, flattened, as float64 arrays of bounded size."""
@@ -124,6 +139,17 @@ class Dump:
             for offset in range(start, end, PIECE * dtype.itemsize):
                 data = file.read(min(PIECE * dtype.itemsize, end - offset))
                 yield numpy.frombuffer(data, dtype).astype(numpy.float64)
+
+
+class InMemory:
+    """Gradients as arrays, to be read as a `Dump`'s are."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        self.arrays = arrays
+
+    def pieces(self, name: str, step: int) -> Iterator[Any]:
+        flat = self.arrays[name].reshape(-1)
+        return (flat[start : start + PIECE].astype("f8") for start in range(0, len(flat), PIECE))
 
 
 def dump_beside(path: Path, report: Report) -> Dump | None:

@@ -139,6 +139,40 @@ class _Refusing(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def seeing_inside(see: Callable[[Tensor], object]) -> AbstractContextManager[Any]:
+    """Show `see` the results of torch's innermost ops, and of the steps inside a fused one."""
+    return _Decomposing(see)
+
+
+class _Decomposing(TorchDispatchMode):
+    def __init__(self, see: Callable[[Tensor], object], depth: int = 0) -> None:
+        super().__init__()
+        self.see, self.depth = see, depth
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch._decomp import decomposition_table
+
+        result = func(*args, **(kwargs or {}))
+        if backward_is_running():
+            return result
+        with torch._C.DisableTorchFunction():
+            draws = (
+                torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name()
+            )
+            simple = func.is_view or func._schema.is_mutable or torch.Tag.pointwise in func.tags
+            if self.depth < 2 and not (draws or simple):  # beside the real op, whose result stands
+                with (
+                    suppress(Exception),
+                    torch.random.fork_rng([]),
+                    _Decomposing(self.see, self.depth + 1),
+                ):
+                    decomposition_table.get(func, func.decompose)(*args, **(kwargs or {}))
+            for each in result if isinstance(result, list | tuple) else [result]:
+                if isinstance(each, Tensor):
+                    self.see(each)
+        return result
+
+
 def address(tensor: Tensor) -> int:
     """The same for all views of one memory."""
     return tensor.untyped_storage().data_ptr()

@@ -180,16 +180,21 @@ def parse_allowance(item: Item) -> Allowance:
 
 def _expectations(item: Item) -> list[Expectation]:
     """`trains=GLOB`, a mapping of the same, or a list of either."""
-    kinds = ("trains", "frozen")
-    if isinstance(item.value, dict):
-        entries = item.entries(kinds).items()
-        return [Expectation(kind, glob.text()) for kind, globs in entries for glob in globs.each()]
+    kinds = ("trains", "frozen", "independent", "causal")
     if isinstance(item.value, list):
         return [expectation for entry in item.each() for expectation in _expectations(entry)]
-    kind, _, glob = (part.strip() for part in item.text().partition("="))
-    if kind.lower() not in kinds or not glob:
-        raise item.expected("trains=GLOB or frozen=GLOB")
-    return [Expectation(kind.lower(), glob)]
+    if isinstance(item.value, dict):
+        entries = item.entries(kinds).items()
+        found = [Expectation(kind, glob.text()) for kind, globs in entries for glob in globs.each()]
+    else:
+        kind, _, glob = (part.strip() for part in item.text().partition("="))
+        found = [Expectation(kind.lower(), glob)]
+    for each in found:
+        if each.kind not in kinds or not re.fullmatch(
+            "[0-9]{1,2}" if each.is_of_a_dimension else ".+", each.glob
+        ):
+            raise item.expected("trains=GLOB, frozen=GLOB, independent=DIM or causal=DIM")
+    return found
 
 
 READERS: dict[str, Callable[[Item], Any]] = {

@@ -125,7 +125,7 @@ class Tracer(TorchFunctionMode):
         if name in ops.TOGGLES:
             return self._toggle(operands[0], sources[0])
         if name in ops.HOOKS:
-            sources[0].hooked = True
+            sources[0].hooked = sites.here() or sources[0].stack
             return None
         if name in ops.GRAD_USES:
             for listener in self.on_grad_use:

@@ -10,6 +10,7 @@ from gradcli.diagnose.passes import (
     custom,
     cut_paths,
     dead_terms,
+    leaks,
     missing,
     nonfinite,
     registration,
@@ -32,6 +33,7 @@ RULES = (
     dead_terms.check,
     cut_paths.check,
     activations.check,
+    leaks.check,
 )
 
 

@@ -1,0 +1,176 @@
+"""`diff` of two models, or of one under two settings: the same weights, inputs and seed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcli.diagnose.parting import parting
+from gradcli.drive.inspection import Progress, collector_paused, loaded
+from gradcli.drive.variant import Outcome, Variant
+from gradcli.errors import GradcliError
+from gradcli.load.batches import Batch
+from gradcli.load.job import Job
+from gradcli.load.pairing import paired_buffers, paired_parameters
+from gradcli.replay.steady import Smooth, Steady
+from gradcli.report.compare import Side, compare
+from gradcli.report.comparison import Comparison, Divergence
+from gradcli.report.dump import InMemory
+from gradcli.report.model import Report, Step
+from gradcli.report.tolerance import Tolerance
+from gradcli.runtime import accelerator
+from gradcli.runtime.boundary import outermost
+from gradcli.runtime.stats import as_array
+from gradcli.spec.model import Spec
+from gradcli.spec.versus import Versus
+from gradcli.trace.recorder import Recorder
+
+OTHER_DRAWS = "the two draw their dropout in other ways, at the same rates; it was left out of both"
+KINKS = (
+    "the gradients differ by {:.1e} where rounding crosses a kink, as of a ReLU; "
+    "the figures are with every kink smoothed, in both"
+)
+
+
+@dataclass
+class Request:
+    versus: Versus
+    rtol: float | None
+    atol: float | None
+
+
+def diff_specs(a: Spec, b: Spec, request: Request, progress: Progress) -> Comparison:
+    if "meta" in (a.device, b.device):
+        raise GradcliError("the meta device has no numbers to compare", "use --device cpu")
+    recorders = Recorder(), Recorder()
+    with ExitStack() as stack:
+        progress(f"loading {a.model}")
+        first = stack.enter_context(loaded(a, recorders[0]))
+        progress(f"loading {b.model}")
+        second = stack.enter_context(loaded(replace(b, weights=None), recorders[1]))
+        if second.model is first.model:
+            second.model = copy.deepcopy(first.model)
+        progress("comparing")
+        return outermost(diff_jobs, first, second, request, recorders)
+
+
+@collector_paused()
+def diff_jobs(a: Job, b: Job, request: Request, recorders: tuple[Recorder, Recorder]) -> Comparison:
+    batch = next(a.batches)
+    sides = Variant(a, recorders[0], Versus()), Variant(b, recorders[1], request.versus)
+    for side in sides:
+        side.make_whole(batch)
+    pairs = paired_parameters(a.model, b.model)
+    with _given_weights(sides[0], sides[1], pairs):
+        pair = _Pair(sides, batch, pairs, request)
+        result, gap = pair.without_noise()
+        if result.differs and request.versus.accumulate == 1:
+            result.divergence = pair.parting(result, gap)
+    result.pairs = {own: name for name, own in pairs.items() if name != own}
+    result.differences += sides[1].notes
+    result.of_models = True
+    return result
+
+
+@contextmanager
+def _given_weights(a: Variant, b: Variant, pairs: dict[str, str]) -> Iterator[None]:
+    """B's own come back. So that a mask's or a table's bug shows, such a buffer stays B's."""
+    ours, theirs = (
+        {n: e.tensor for e in side.passes.entries for n in (e.name, *e.aliases)} for side in (a, b)
+    )
+    given = [(ours[own], theirs[name]) for name, own in pairs.items()]
+    for name, source, target in paired_buffers(a.job.model, b.job.model):
+        made = a.recorder.tracer.known.get(source)
+        learnt = "running_" in name or a.job.spec.weights or made is None or made.random
+        given += [(source, target)] * bool(learnt)
+    own = [(t, t.data) for t in (*b.job.model.parameters(), *b.job.model.buffers())]
+    try:
+        for source, target in given:
+            target.data = source.detach().to(target, copy=True)
+        for tensor, _ in own:
+            tensor.data = b.cast(tensor.data)
+        yield
+    finally:
+        for tensor, data in own:
+            tensor.data = data
+
+
+class _Pair:
+    def __init__(
+        self, sides: tuple[Variant, Variant], batch: Batch, pairs: dict[str, str], request: Request
+    ) -> None:
+        self.sides, self.batch, self.pairs = sides, batch, pairs
+        self.steady = self.both_drew = False
+        dtypes = {name for side in sides for name in side.dtypes(batch)}
+        dtypes |= {"tf32"} if any((accelerator.tf32() or {}).values()) else set()
+        self.tolerance = Tolerance.of(request.rtol, request.atol, dtypes)
+
+    def without_noise(self) -> tuple[Comparison, float | None]:
+        """Two right implementations may draw dropout in other ways, or round across a kink."""
+        first = result, gap = self.compare(None, None)
+        with suppress(GradcliError):  # a checkpoint's second run is not changed alike
+            if result.differs and gap is not None and self.both_drew:
+                a, b = Steady(), Steady()
+                steadied = self.compare(a, b)
+                if a.rates and sorted(a.rates) == sorted(b.rates):
+                    first, self.steady = steadied, True
+                    first[0].differences += [OTHER_DRAWS] * (not first[0].differs)
+            if first[0].differs and not (first[0].outputs_differ or first[0].factor or self.steady):
+                smoothed = self.compare(Smooth(), Smooth())
+                if not smoothed[0].differs:
+                    smoothed[0].differences.append(KINKS.format(first[0].gradient_gap or 0))
+                    return smoothed
+        return first
+
+    def compare(self, *modes: Any) -> tuple[Comparison, float | None]:
+        """With the relative gap between the outputs, None if they agree."""
+        a, b = (side.run(self.batch, mode) for side, mode in zip(self.sides, modes))
+        self.both_drew = a.drew and b.drew
+        if self.sides[1].versus.compile:  # which turns a missing gradient into zeros
+            missing = {row.name: row for row in a.rows if not row.grad}
+            b.rows = [missing.get(r.name, r) if r.status == "zero" else r for r in b.rows]
+        result = compare(self._side(0, a), self._side(1, b), self.tolerance)
+        gaps = [_gap(x, y) for x, y in zip(a.outputs, b.outputs)] if a.outputs else []
+        gap = max(gaps, default=0.0) if len(a.outputs) == len(b.outputs) else 1.0
+        result.output_gap = gap if self.sides[1].versus.accumulate == 1 else None
+        result.outputs_differ = bool(result.output_gap and gap > self.tolerance.of_outputs)
+        result.judge()
+        # Gradients can show what is within the outputs' tolerance, and well above their rounding.
+        return result, gap if gap > self.tolerance.of_outputs / 5 else None
+
+    def _side(self, index: int, outcome: Outcome) -> Side:
+        side, names = self.sides[index], self.pairs if index else {}
+        rows = [replace(row, name=names.get(row.name, row.name)) for row in outcome.rows]
+        grads = {names.get(name, name): as_array(grad) for name, grad in outcome.grads.items()}
+        step = Step(0, None, None, rows)
+        return Side(side.label, Report({}, [step], []), step, InMemory(grads))
+
+    def parting(self, result: Comparison, gap: float | None) -> Divergence:
+        wrong = [row.name for row in result.parameters if row.change != "same"]
+        if self.sides[1].versus.compile:  # which cannot be traced
+            return Divergence("backward" if gap is None else "forward", None, None)
+        traces = []
+        for side in self.sides:
+            with Steady() if self.steady else nullcontext():
+                traces.append(side.printed(self.batch, insides=gap is not None))
+        theirs = [name for name, own in self.pairs.items() if own in wrong]
+        return parting(traces[0], traces[1], gap, self.tolerance.rtol, (wrong, theirs))
+
+
+def _gap(a: Tensor, b: Tensor) -> float:
+    """The largest difference, relative to the largest magnitude."""
+    if a.shape != b.shape or not a.numel():
+        return float(a.shape != b.shape)
+    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+    x, y = (each.to_dense().cpu().to(wide) for each in (a, b))
+    finite = x.isfinite() & y.isfinite()
+    if not (finite | (x == y)).all():
+        return 1.0
+    x, y = x.where(finite, 0), y.where(finite, 0)
+    return float((x - y).abs().max()) / (float(torch.maximum(x.abs(), y.abs()).max()) or 1.0)

@@ -1,0 +1,166 @@
+"""One side of a comparison: a loaded model, run under its own setting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcli.drive.passes import Passes, backward
+from gradcli.errors import GradcliError, suggest
+from gradcli.facts.trace import Prints, Trace
+from gradcli.load import devices
+from gradcli.load.batches import Batch
+from gradcli.load.job import Job
+from gradcli.load.usercode import users_errors
+from gradcli.replay.snapshot import left_as_found
+from gradcli.report.model import ParameterRow
+from gradcli.runtime import nest, private
+from gradcli.runtime.inventory import Entry
+from gradcli.runtime.randomness import RandomState, seed_everything
+from gradcli.runtime.stats import measure
+from gradcli.spec.versus import Versus
+from gradcli.trace.prints import Printer
+from gradcli.trace.recorder import Recorder
+
+
+@dataclass
+class Outcome:
+    outputs: list[Tensor]  # and the loss, if it is a real one
+    rows: list[ParameterRow]
+    grads: dict[str, Tensor]
+    drew: bool
+
+
+class Variant:
+    def __init__(self, job: Job, recorder: Recorder, versus: Versus) -> None:
+        self.job, self.recorder, self.versus = job, recorder, versus
+        self.passes = Passes(job, recorder, keep_gradients=True)
+        self.label = job.description + f", with {versus}" * bool(str(versus))
+        self.notes: list[str] = []
+        training = (
+            m for m in job.model.modules() if m.training and "BatchNorm" in type(m).__name__
+        )
+        if versus.accumulate > 1 and any(training):
+            self.notes.append("a batch normalisation sees other statistics in each micro-batch")
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        if not (self.versus.dtype and tensor.is_floating_point()):
+            return tensor
+        return (
+            tensor.detach()
+            .to(getattr(torch, self.versus.dtype))
+            .requires_grad_(tensor.requires_grad)
+        )
+
+    def dtypes(self, batch: Batch) -> set[str]:
+        tensors = [*self.job.model.parameters(), *self._own(batch).tensors(self.job.model).values()]
+        return {
+            *map(nest.dtype_name, tensors),
+            self.job.spec.autocast or "",
+            self.versus.dtype or "",
+        }
+
+    def _own(self, batch: Batch) -> Batch:
+        def copy(tensor: Tensor) -> Tensor:
+            return self.cast(tensor.detach().clone().requires_grad_(tensor.requires_grad))
+
+        parts = nest.mapped(copy, (batch.args, batch.kwargs, batch.target))
+        return Batch(*devices.moved(parts, self.job.device))
+
+    def make_whole(self, batch: Batch) -> None:
+        """A lazy module has no weights before its first call."""
+        if any(map(nn.parameter.is_lazy, self.job.model.parameters())):
+            with self._seeded():
+                self.passes.forward(self._own(batch))
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        with left_as_found(self.job.model):
+            seed_everything(self.job.spec.seed)
+            yield
+
+    def run(self, batch: Batch, mode: AbstractContextManager[Any] | None) -> Outcome:
+        """In float16, at the highest scale of the loss that does not overflow."""
+        outcome = self._run(batch, mode)
+        while self.passes.scale > 1 and any(row.status == "non-finite" for row in outcome.rows):
+            self.passes.scale /= 16
+            outcome = self._run(batch, mode)
+        return outcome
+
+    def _run(self, batch: Batch, mode: AbstractContextManager[Any] | None) -> Outcome:
+        passes, batch = self.passes, self._own(batch)
+        inputs = [Entry(n, t) for n, t in batch.tensors(self.job.model).items() if t.requires_grad]
+        with self._seeded(), self._compiled():
+            before = RandomState()
+            with mode or nullcontext():
+                outputs = self._differentiate(batch)
+            entries = [*passes.entries, *inputs]
+            grads = {e.name: e.tensor.grad for e in entries if e.tensor.grad is not None}
+            grads = {name: grad / passes.scale for name, grad in grads.items()}
+            stats = dict(zip(grads, measure(list(grads.values()))))
+            return Outcome(
+                outputs, [e.row(stats.get(e.name)) for e in entries], grads, before.drew()
+            )
+
+    def _differentiate(self, batch: Batch) -> list[Tensor]:
+        passes, number = self.passes, self.versus.accumulate
+        parts = _split(batch, number)
+        outputs = [passes.forward(part) for part in parts]
+        objectives = [passes.loss(output, part) for output, part in zip(outputs, parts)]
+        if number > 1 and objectives[0].projected and self.job.spec.loss == "auto":
+            objectives, number = [passes.loss(_joined(outputs), batch)], 1  # no loss to average
+        with users_errors(f"the backward pass of {self.label}"):
+            for objective in objectives:
+                backward(objective, passes.scale / number, self.recorder.tracer.reads_older_graph)
+        results = [t for _, t in nest.tensors(nest.opened(outputs[0])) if nest.is_floating(t)]
+        results += [] if objectives[0].projected else objectives[0].roots
+        return [tensor.detach() for tensor in results]
+
+    @contextmanager
+    def _compiled(self) -> Iterator[None]:
+        backend, job = self.versus.compile, self.job
+        if not backend:
+            yield
+            return
+        if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+            raise GradcliError(f"--vs: unknown backend `{backend}`", suggest(backend, known))
+        self.passes.job = replace(job, model=torch.compile(job.model, backend=backend))  # type: ignore[arg-type]
+        try:
+            with torch.compiler.set_stance("default"):
+                yield
+        finally:
+            self.passes.job = job
+
+    def printed(self, batch: Batch, insides: bool) -> tuple[Trace, Prints]:
+        tracer = self.recorder.tracer
+        printer = Printer(tracer, self.recorder.watcher.module_names, self.passes.scale)
+        tracer.on_value.append(printer.made)
+        with self._seeded(), private.seeing_inside(printer.inside) if insides else nullcontext():
+            return self.passes.traced(self._own(batch), probed=False), printer.prints
+
+
+def _split(batch: Batch, number: int) -> list[Batch]:
+    if number == 1:
+        return [batch]
+    whole = batch.args, batch.kwargs, batch.target
+    size = next((len(tensor) for _, tensor in nest.tensors(whole) if tensor.dim()), 0)
+    if size < number:
+        raise GradcliError(f"a batch of {size} cannot be split in {number}", "use a larger --input")
+
+    def part(index: int) -> Batch:
+        def pick(tensor: Tensor) -> Tensor:
+            return tensor.tensor_split(number)[index] if tensor.shape[:1] == (size,) else tensor
+
+        return Batch(*nest.mapped(pick, whole))
+
+    return list(map(part, range(number)))
+
+
+def _joined(outputs: list[Any]) -> Any:
+    columns = zip(*([tensor for _, tensor in nest.tensors(nest.opened(each))] for each in outputs))
+    return [torch.cat(each) if each[0].dim() else torch.stack(each).mean() for each in columns]

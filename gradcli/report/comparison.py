@@ -1,0 +1,83 @@
+"""The result of `gradcli diff`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradcli.errors import count
+from gradcli.report.model import Finding, Location
+
+
+@dataclass
+class Change:
+    name: str
+    change: str  # same, changed, gained, lost, added or removed
+    norm_a: float | None = None
+    norm_b: float | None = None
+    ratio: float | None = None
+    cosine: float | None = None
+    max_abs_diff: float | None = None
+    status_a: str | None = None
+    status_b: str | None = None
+    shape_a: list[int] | None = None
+    shape_b: list[int] | None = None
+    position: int = 0  # in the model
+
+
+@dataclass
+class Divergence:
+    """Where each of two implementations first does what the other does not."""
+
+    phase: Literal["forward", "backward"]
+    a: Location | None
+    b: Location | None
+    op_a: str = ""
+    op_b: str = ""
+
+
+@dataclass
+class Comparison:
+    a: str
+    b: str
+    differences: list[str]  # in how the two were run
+    verdict: str
+    with_tensors: bool
+    parameters: list[Change]
+    tensors: list[Change] = field(default_factory=list)
+    new_findings: list[Finding] = field(default_factory=list)
+    resolved_findings: list[Finding] = field(default_factory=list)
+    factor: float | None = None  # that turns all of A's gradients into B's
+    gradient_gap: float | None = None  # the norm of the difference, over the larger norm
+    # Only of two models:
+    of_models: bool = False
+    divergence: Divergence | None = None
+    output_gap: float | None = None  # the largest difference, over the largest magnitude
+    outputs_differ: bool = False
+    pairs: dict[str, str] = field(default_factory=dict)  # from A's names to B's, where they differ
+
+    @property
+    def differs(self) -> bool:
+        rows = (*self.parameters, *self.tensors)
+        return self.outputs_differ or any(row.change != "same" for row in rows)
+
+    def judge(self) -> None:
+        """Put the verdict into words."""
+        rows, noun = (self.parameters, "parameter") if self.parameters else (self.tensors, "tensor")
+        kinds = Counter(row.change for row in rows)
+        kinds["became non-finite"] = sum(
+            r.status_b == "non-finite" and r.status_a != r.status_b for r in rows
+        )
+        words = {"gained": "gained a gradient", "lost": "lost a gradient"}
+        parts = [f"{n} {words.get(k, k)}" for k, n in kinds.items() if n and k != "same"]
+        if self.parameters and (watched := sum(row.change != "same" for row in self.tensors)):
+            parts.append(f"{count(watched, 'watched tensor')} changed")
+        exact = self.with_tensors and self.parameters
+        same = "the same gradients, within tolerance," if exact else "the same statistics"
+        total = count(len(rows), noun)
+        self.verdict = f"of {total}: {', '.join(parts)}" if parts else f"{same} for {total}"
+        if self.factor is not None:
+            self.verdict = f"B's gradients are {self.factor:.4g} times A's; {self.verdict}"
+        elif self.outputs_differ and not parts:
+            self.verdict = f"other outputs, and {self.verdict}"
