@@ -159,7 +159,7 @@ def _job(model: Any, spec: Spec, inputs: Sequence[Any], kwargs: Any, target: Any
     if not callable(model):
         raise GradcliError(
             f"the model is a {type(model).__name__}",
-            "pass an `nn.Module`, or a function of tensors",
+            "pass an `nn.Module` or a function of tensors; a spec file goes to `gradcli check`",
         )
     if not isinstance(kwargs, Mapping | None):
         raise GradcliError("`kwargs` must be a mapping", "write it as in kwargs={'mask': mask}")
@@ -177,6 +177,7 @@ def _job(model: Any, spec: Spec, inputs: Sequence[Any], kwargs: Any, target: Any
     if callable(loss):
         spec = replace(spec, loss=getattr(loss, "__name__", type(loss).__name__))
     objective = Loss(spec, loss) if callable(loss) else load_loss(spec, device)
+    batch.target = batch.as_one() if objective.takes_batch and target is None else batch.target
     return Job(spec, module, repeat(batch), objective, device, name)
 
 
@@ -244,6 +245,11 @@ def record(
     save_fault: str | os.PathLike[str] | None = None,
 ) -> Iterator[Recording]:
     """Observe the training loop inside the `with` block, as `gradcli run` observes a script."""
+    if not isinstance(model, nn.Module):
+        raise GradcliError(
+            f"the model is a {type(model).__name__}",
+            "pass an `nn.Module`; several go in an `nn.ModuleList`",
+        )
     recorder = recorder_for(parse_keywords(watch=watch, values=values, verify=verify, terms=terms))
     steps = [trace_step] if isinstance(trace_step, int) else trace_step or ()
     asked = [steps] if isinstance(steps, range) else [range(step, step + 1) for step in steps]

@@ -123,7 +123,7 @@ def test_renamed_weights_are_paired_and_others_refused():
 
 @pytest.mark.parametrize("format", ["table", "markdown", "html"])
 def test_each_format_has_the_place(diff, format):
-    assert "none" in diff(f"--vs args.way=gelu --format {format}").out.partition("m.py:40")[2]
+    assert "none" in diff(f"--vs args.way=gelu --format {format}").out.partition("m.py:38")[2]
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,8 @@ def _trained(
         )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "gradients.safetensors")
-        writer.save(path)
+        with writer.saving(path):
+            pass
         dump = Dump(path, writer.digest)
         a, b = (
             Side(f"{report.source['model']}, step {n}", report, report.steps[n], dump)

@@ -56,8 +56,9 @@ def inspect(
     destination.check()
 
     def once() -> int:
-        report = _saving(loading.build(model, loss, looking, steps=steps), destination, save_grads)
-        destination.emit(report, view, sys.stdout)
+        spec = loading.build(model, loss, looking, steps=steps)
+        report, dump = _saving(spec, destination, save_grads)
+        destination.emit(report, view, sys.stdout, dump)
         return exit_status(report, fail_on)
 
     raise typer.Exit(_live(once, [model, loading.spec]) if live else once())
@@ -93,11 +94,11 @@ def check(
 
     def once() -> int:
         if len(names) > 1:
-            report = combine({name: attempt(name) for name in names})
+            report, dump = combine({name: attempt(name) for name in names}), None
         else:
             spec = loading.build(names[0] if names else None, loss, looking, steps=steps)
-            report = _saving(spec, destination, save_grads)
-        destination.emit(report, view, sys.stdout)
+            report, dump = _saving(spec, destination, save_grads)
+        destination.emit(report, view, sys.stdout, dump)
         return exit_status(report, fail_on)
 
     raise typer.Exit(_live(once, [*names, loading.spec]) if live else once())
@@ -126,9 +127,11 @@ def run_spec(
     return report
 
 
-def _saving(spec: Spec, destination: Destination, save_grads: bool) -> Report:
+def _saving(
+    spec: Spec, destination: Destination, save_grads: bool
+) -> tuple[Report, DumpWriter | None]:
     if not save_grads:
-        return run_spec(spec)
+        return run_spec(spec), None
     paths = [dump_path(path) for path in destination.out or () if path.suffix.lower() == ".json"]
     if not paths:
         raise GradcliError("--save-grads needs a report to stand beside", "add --out report.json")
@@ -138,6 +141,4 @@ def _saving(spec: Spec, destination: Destination, save_grads: bool) -> Report:
     dump = DumpWriter(paths[0].parent)
     report = run_spec(spec, dump)
     report.source["gradients"] = dump.digest
-    for path in paths:
-        dump.save(path)
-    return report
+    return report, dump

@@ -91,7 +91,7 @@ class ModelOptions:
     autocast: Annotated[str | None, option("DTYPE", "bfloat16 or float16.")] = None
 
     def build(self, model: str | None, *groups: LossOptions | WatchOptions, **more: Any) -> Spec:
-        from gradcli.spec.parse import SPEC_SUFFIXES, build_spec, parse_argument
+        from gradcli.spec.parse import SPEC_SUFFIXES, build_spec, nested, parse_argument
 
         flags = {
             key: value for group in (self, *groups) for key, value in vars(group).items()
@@ -103,7 +103,7 @@ class ModelOptions:
             path, model = Path(model), None
         optimizer = {"name": flags.pop("optimizer", None), "lr": flags.pop("lr", None)}
         flags["optimizer"] = {key: value for key, value in optimizer.items() if value is not None}
-        flags["args"] = dict(map(parse_argument, flags.pop("arg") or ()))
+        flags["args"] = nested(map(parse_argument, flags.pop("arg") or ()))
         flags["inputs"], flags["model"] = flags.pop("input"), model
         return build_spec(
             path, {k: v for k, v in flags.items() if v is not False and v not in ([], {})}
@@ -153,5 +153,5 @@ class WatchOptions:
         option("WHAT", "trains=GLOB, frozen=GLOB, independent=DIM or causal=DIM. Repeatable."),
     ] = None
     allow: Annotated[
-        list[str] | None, option("GLOB", "Make findings on these parameters info. Repeatable.")
+        list[str] | None, option("[CODE:]GLOB", "Make these findings info. Repeatable.")
     ] = None

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -17,6 +17,7 @@ from gradcli.render import FORMATS, SUFFIXES, render
 from gradcli.render.view import ORDERS, View
 from gradcli.report.comparison import Comparison
 from gradcli.report.disk import require_writable, write_text
+from gradcli.report.dump import DumpWriter, dump_path
 from gradcli.report.model import FAILING, Report
 
 
@@ -42,14 +43,28 @@ class Destination:
                     f"--out: the suffix of {path} names no format", f"end it in one of {known}"
                 )
 
-    def save(self, result: Report | Comparison, view: View) -> None:
+    def save(self, result: Report | Comparison, view: View, dump: DumpWriter | None = None) -> None:
         plain = replace(view, width=None, color=False, ascii=False, brief=False, printed=())
+        errors = []
         for path in self.out or ():
-            write_text(path, render(result, SUFFIXES[path.suffix.lower()], plain))
+            format = SUFFIXES[path.suffix.lower()]
+            try:  # a report and its dump take their places together, or neither does
+                with dump.saving(dump_path(path)) if dump and format == "json" else nullcontext():
+                    write_text(path, render(result, format, plain))
+            except GradcliError as error:
+                errors.append(error)
+        if errors:
+            raise GradcliError(errors[0].message, errors[0].help, [e.message for e in errors[1:]])
 
-    def emit(self, result: Report | Comparison, view: View, stream: TextIO) -> None:
+    def emit(
+        self,
+        result: Report | Comparison,
+        view: View,
+        stream: TextIO,
+        dump: DumpWriter | None = None,
+    ) -> None:
         try:
-            self.save(result, view)
+            self.save(result, view, dump)
         finally:  # a full disk must not cost the result
             write(stream, render(result, self.format, view_for(stream, view)))
 
@@ -99,21 +114,33 @@ def write(stream: TextIO, text: str) -> None:
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except BrokenPipeError:  # as under `| head`; the exit status stays the command's own
+    except OSError as error:
         with suppress(OSError, ValueError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if not isinstance(error, BrokenPipeError):  # as under `| head`, which is no failure
+            raise GradcliError(
+                f"cannot write the output: {error.strerror}", "send it elsewhere"
+            ) from None
+
+
+def standard_error(stream: TextIO | None = None) -> TextIO:
+    """A script may have closed `sys.stderr`, which leaves its descriptor open."""
+    stream = stream or sys.stderr
+    return open(2, "w", encoding=stream.encoding, closefd=False) if stream.closed else stream
 
 
 def show_error(error: GradcliError) -> None:
     from gradcli.render.terminal import Page
 
-    page = Page(view_for(sys.stderr))
+    stream = standard_error()
+    page = Page(view_for(stream))
     page.paragraph(("error: ", "bold red"), error.message, indent=2)
     for line in error.details:
         page.paragraph("  ", line) if line.startswith("note") else page.line("  ", line)
     if error.help:
         page.paragraph(("  help: ", "bold green"), error.help)
-    write(sys.stderr, page.text())
+    with suppress(GradcliError):
+        write(stream, page.text())
 
 
 def exit_status(report: Report, fail_on: str) -> int:

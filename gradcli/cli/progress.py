@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Hashable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TextIO
 
-from gradcli.cli.output import Destination, exit_status, show_error, view_for, write
+from gradcli.cli.output import Destination, exit_status, show_error, standard_error, view_for, write
 from gradcli.errors import GradcliError, count
 from gradcli.render.table import add_finding
 from gradcli.render.terminal import Page
@@ -19,7 +20,11 @@ class RunOutput:
     def __init__(self, destination: Destination, view: View) -> None:
         # The script may change folder, and replace `sys.stderr`.
         self.files = [path.absolute() for path in destination.out or ()]
-        self.format, self.view, self.stream = destination.format, view, sys.stderr
+        self.format, self.view, self._stream = destination.format, view, sys.stderr
+
+    @property
+    def stream(self) -> TextIO:
+        return standard_error(self._stream)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A child process has a stream of its own."""
@@ -35,17 +40,26 @@ class RunOutput:
 
     def _say(self, text: str) -> None:
         if self.format == "table":
-            write(self.stream, f"\n{text}\n")
+            with suppress(GradcliError):
+                write(self.stream, f"\n{text}\n")
 
     def save(self, report: Report) -> None:
         reports = [path for path in self.files if path.suffix.lower() == ".json"]
-        Destination(self.format, reports).save(report, self.view)
+        Destination(self.format, reports).save(replace(report, complete=False), self.view)
 
     def finish(
         self, report: Report, shown: Collection[Hashable], error: GradcliError | None
     ) -> int:
         view = replace(self.view, printed=shown)
-        Destination(self.format, self.files).emit(report, view, self.stream)
+        kept = [] if report.steps or report.findings else [p for p in self.files if p.is_file()]
+        report.skipped += [
+            f"{path.name} was left as it is, since there is nothing to report" for path in kept
+        ]
+        try:
+            files = [path for path in self.files if path not in kept]
+            Destination(self.format, files).emit(report, view, self.stream)
+        except GradcliError as failure:
+            error = failure
         if error:
             show_error(error)
-        return exit_status(report, view.fail_on)
+        return 2 if error else exit_status(report, view.fail_on)

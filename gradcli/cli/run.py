@@ -48,7 +48,7 @@ def run(
     from gradcli.drive.schedule import Schedule, parse_steps
     from gradcli.launch.script import Script
     from gradcli.launch.supervisor import Settings, Supervisor
-    from gradcli.report.allow import Allowance, of_a_loop
+    from gradcli.report.allow import of_a_loop
     from gradcli.report.fault import fault_folder
     from gradcli.spec.model import Spec
     from gradcli.spec.parse import parse_keywords
@@ -66,7 +66,7 @@ def run(
         verify=looking.verify,
         terms=looking.terms,
         expect=of_a_loop(parse_keywords(expect=looking.expect).expect),
-        allow=[Allowance(parameters=(glob,)) for glob in looking.allow or ()],
+        allow=parse_keywords(allow=looking.allow).allow,
     )
     schedule = Schedule(list(map(parse_steps, trace_step or ())), max_steps)
     script, output = Script(words, module), RunOutput(destination, view)

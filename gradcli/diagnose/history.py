@@ -85,6 +85,7 @@ class History:
     data: bool = False  # it is differentiated at, not learnt
     like_input: bool = False
     skipped_at_random: bool = False
+    needs_more_data: bool = False  # a larger batch gave it a gradient
     used_at: Stack = ()
     rebuilt: int = 0  # how many untrained tensors had this name before it
     supplants: bool = False  # it took the name of one that an optimizer holds

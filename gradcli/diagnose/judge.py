@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -52,6 +54,8 @@ CAUSED_BY = {
     "stale.twice": "omitted.duplicate",
 }
 """Codes and reasons: the first is left out where the second is reported."""
+
+COMMENT = re.compile(r"#\s*gradcli:\s*allow\s+([\w-]+(?:\s*,\s*[\w-]+)*)([^#]*)", re.IGNORECASE)
 
 PARTIAL = ("cut-path", "dead-term")
 """These give way to a finding that says more of the same line."""
@@ -111,6 +115,16 @@ def allowed(
     return [part for whole in causes for part in _split(whole, allow, named, used)], used
 
 
+def _comment_on(found: Cause) -> str:
+    """The reason in a `# gradcli: allow CODE` on its line, or on the user's that calls it."""
+    own = [frame for frame in found.stack if not frame.library]
+    for frame in (*found.stack[:1], *own[:1]):
+        for match in COMMENT.finditer(linecache.getline(frame.file, frame.line)):
+            if found.code in re.split(r"\s*,\s*", match[1].lower().replace("_", "-")):
+                return match[2].strip(" :-\r\n") or "by a comment on this line"
+    return ""
+
+
 def _split(
     whole: Cause, allow: Sequence[Allowance], named: Mapping[str, History], used: set[Allowance]
 ) -> Iterator[Cause]:
@@ -120,6 +134,9 @@ def _split(
         history = named.get(subject)
         return [subject, *(history.row.aliases if history else ())]
 
+    if comment := _comment_on(whole):
+        yield whole.plus("run.allowed", "info", allowance=comment)
+        return
     left = dict.fromkeys(whole.subjects or [""])
     for allowance in allow:
         if taken := [name for name in left if allowance.covers(whole.code, names(name))]:

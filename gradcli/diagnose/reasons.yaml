@@ -106,6 +106,9 @@ cut:
     help: stay with torch ops, or wrap any NumPy maths in an `autograd.Function`
   straight-through:
     help: a straight-through estimator is `x + (f(x) - x).detach()`
+  passed-over:
+    note: this straight-through estimator gives its gradient to the other operand alone
+    help: train {it:module} with a loss of its own, as a codebook is, or update it without a gradient
   only-path:
     note: every path from {it:module} to the loss passes through this line
   other-paths:
@@ -138,6 +141,19 @@ missing:
       autograd.grad: a derivative does not depend on a constant term; freeze or remove such a bias
   through-function:
     help: check that function's backward with `--verify`
+  left-out:
+    note: "it is used only with {inputs:list}, which [inputs?is|are] left at None"
+    help: add `--input {first}=SHAPE`
+  not-chosen:
+    note: whether it is used depends on {inputs:list}, which the inputs that gradcli chose do not set
+    help: give real inputs with --batch to check it
+  not-routed:
+    note: no row of this batch was routed there, though some were to its siblings
+    help: use a larger batch; if it stays idle in training, look at the router and its balancing
+  larger-batch:
+    says: "{subjects:parameters} [gets|get] no gradient from this batch"
+    note: &larger a larger generated batch gave [it|them] one
+    help: ""
   retried:
     says: "{subjects:parameters} [gets|get] no gradient in this pass"
     note:
@@ -219,6 +235,12 @@ zero:
     help: ""
   later:
     note: "[it|they] trained until then; a schedule may do this on purpose"
+  larger-batch:
+    note: *larger
+    help: ""
+  padding:
+    note: every index that {op} looks up is its `padding_idx`, whose row gets no gradient
+    help: check the indices, and that `padding_idx` is not a real one
   never-drawn:
     note: at {op}, a random mask was all zeros in each of {draws:,} draws
     help: check the probability or the threshold of that mask
@@ -269,8 +291,8 @@ zero:
     note: "{op} multiplies by the number 0"
     help: check how that factor is computed
   dropout:
-    note: "{op} drops every element"
-    help: "`p` is the share to drop, and must be below 1"
+    note: "{op} drops every element, at a `p` of {rate:g}"
+    help: "`p` is the share to drop, not the share to keep"
   other:
     note: "{op} receives a gradient, and passes only zeros on to these parameters"
     help: check that the result of this op changes with what they produce

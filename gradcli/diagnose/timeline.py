@@ -137,9 +137,10 @@ class Timeline:
                 self._empty_read(event)
             case events.Bypass() if len(self.bypasses) < MOST_MISUSES:
                 self.bypasses.setdefault(site(event.stack), (step.number, event))
-            case events.Retry(names):
-                for name in names:
-                    self.named[name].skipped_at_random = True
+            case events.Retry(names, larger_batch):
+                for history in map(self.named.__getitem__, names):
+                    history.skipped_at_random = True
+                    history.needs_more_data = larger_batch
             case events.Rerun(trace):
                 explain_again(trace, self.named)
             case events.Jump(trace, ordinary):

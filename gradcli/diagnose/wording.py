@@ -78,6 +78,7 @@ def word(cause: Cause) -> Finding:
                 found.related += filter(None, [location(evidence[key], label)])
     caller = location(tuple(frame for frame in cause.stack if not frame.library))
     if caller and cause.stack[0].library:
-        found.notes.append(f"called from {caller}: {caller.source.strip()}")
+        found.caller = caller
+    found.allowed = str(cause.evidence["allowance"]) if "run.allowed" in cause.reasons else ""
     found.message, found.help = fill(headline, **evidence), help
     return found

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradcli.diagnose.expectations import require_matches
-from gradcli.diagnose.judge import findings
+from gradcli.diagnose.judge import findings, judge
 from gradcli.diagnose.passes import needs_probes, nonfinite
 from gradcli.diagnose.passes.watched import tensor_rows
 from gradcli.diagnose.timeline import Timeline
@@ -49,6 +50,8 @@ from gradcli.trace.recorder import Recorder
 Progress = Callable[[str], None]
 
 MIXED_DEVICES = r"on the same device|and weight type .* should be the same"
+BY_THE_BATCH = ("unused", "dead-end", "zero-gradient")
+LARGER_BATCHES = (5, 16)
 NOT_ON_META = (
     "on the meta device there are no numbers, so only missing gradients were checked: "
     "not zero-gradient, non-finite, vanishing, exploding or wrong-backward"
@@ -167,6 +170,8 @@ class Inspection:
         require_matches(timeline, spec.expect)
         if steered and not trace.failure and not self.on_meta:
             self._retry(batch)
+        if self.job.larger and not trace.failure and not self.on_meta:
+            self._try_larger_batches(self.job.larger)
 
         source["loss"] = self.passes.objective.description
         if self.passes.scale != 1:
@@ -276,6 +281,17 @@ class Inspection:
             found = retry(self.model, lambda: self.passes.untraced(batch), missing)
             self.timeline.advance(events.Retry(found))
 
+    def _try_larger_batches(self, larger: Callable[[int], Batch | None]) -> None:
+        alarms = (found for found in judge(self.timeline) if found.severity != "info")
+        idle = {n for f in alarms if f.code in BY_THE_BATCH for n in f.subjects}
+        missing = {entry.name: entry.tensor for entry in self.passes.entries if entry.name in idle}
+        for size in LARGER_BATCHES:
+            if missing and (batch := larger(size)):
+                self.progress(f"trying a batch of {size}")
+                found = retry(self.model, partial(self.passes.untraced, batch), missing, 1)
+                self.timeline.advance(events.Retry(found, larger_batch=True))
+                missing = {name: tensor for name, tensor in missing.items() if name not in found}
+
     def _differentiate_inputs(self, step: Step, batch: Batch, before: Snapshot) -> None:
         """A watched input needs `requires_grad`. That can hide a bug, so it gets its own pass."""
         wanted = {row.name: row for row in step.tensors if row.kind == "input" and not row.grad}
@@ -330,6 +346,8 @@ class Inspection:
             "mode": spec.mode,
             "spec": spec.to_data(),
         }
+        if lines := list(spec.lines.values()):
+            source["spec_file"] = lines[0].rpartition(":")[0]
         return source | provenance()
 
     def _skipped(self, trace: Trace, batch: Batch) -> list[str]:

@@ -207,6 +207,7 @@ class Passes:
         trace.failure, trace.projected = failure, objective.projected
         trace.has_graph = any(root.requires_grad for root in objective.roots)
         trace.training = self.job.model.training
+        trace.left_out, trace.inputs_chosen = batch.left_out(self.job.model), bool(self.job.larger)
         trace.strays = [stray for entry in self._strays() if (stray := recorder.stray(entry))]
         self.objective = replace(objective, roots=[], vectors=None)
         if not (trace.parameters or trace.strays or any(value.live for value in trace.values)):

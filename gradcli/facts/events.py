@@ -234,6 +234,7 @@ class Retry:
     """In further passes with other random numbers, these parameters got a gradient."""
 
     names: Collection[str]
+    larger_batch: bool = False
 
 
 @dataclass

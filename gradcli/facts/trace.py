@@ -307,6 +307,8 @@ class Trace:
     projected: bool = False  # the loss is a stand-in made from the outputs
     training: bool = True
     has_graph: bool = True
+    left_out: Sequence[str] = ()  # the model's optional arguments that stay None
+    inputs_chosen: bool = False  # by gradcli, and not by the user
     switched_off: Stack | None = None  # where, if gradients were off when backward was called
     chance: bool = False  # random numbers may have chosen which code ran
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import importlib.util
 import os
+import re
 import runpy
 import shlex
 import sys
@@ -30,7 +31,18 @@ class Script:
         self.command = shlex.join(["-m"] * as_module + self.words)
         self.file = _top_module(words[0]) if as_module else os.path.abspath(words[0])
         if not as_module:
+            _refuse_a_launcher(self.words)
             require_file(Path(words[0]))
+
+    def advice(self, error: BaseException) -> GradcliError | None:
+        """Where the script has failed because it is a module of a package."""
+        path = Path(os.path.relpath(self.file)).with_suffix("")
+        relative = isinstance(error, ImportError) and "relative import" in str(error)
+        own = isinstance(error, ModuleNotFoundError) and error.name in path.parts[:-1]
+        if self.as_module or not (relative or own) or not all(map(str.isidentifier, path.parts)):
+            return None
+        command = shlex.join(["gradcli", "run", "-m", ".".join(path.parts), *self.words[1:]])
+        return GradcliError(f"{self.words[0]} is a module of a package", f"run `{command}`")
 
     def execute(self) -> None:
         """The process stays the script's afterwards, for the sake of its exit handlers."""
@@ -44,6 +56,23 @@ class Script:
         vars(main).update(__file__=file, __cached__=None, __builtins__=builtins)
         main.__loader__ = SourceFileLoader("__main__", file)
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+
+
+def _refuse_a_launcher(words: list[str]) -> None:
+    program, rest = Path(words[0]).name, words[1:]
+    script = next(
+        (i for i, word in enumerate(rest) if word.endswith(".py") or word == "-m"), len(rest)
+    )
+    before, after = rest[:script], rest[script:] or ["train.py"]
+    if re.fullmatch(r"python[0-9.]*(\.exe)?", program):
+        command = ["gradcli", "run", *after]
+    elif program in ("torchrun", "accelerate"):
+        command = [program, *before, "-m", "gradcli", "run", *after]
+    else:
+        return
+    raise GradcliError(
+        f"`run` takes a script, and `{program}` is a program", f"run `{shlex.join(command)}`"
+    )
 
 
 def _top_module(name: str) -> str:

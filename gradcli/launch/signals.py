@@ -9,34 +9,34 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 @contextmanager
-def surviving_sigterm(last_words: Callable[[bool], bool], watchdog: bool) -> Iterator[None]:
+def surviving_signals(last_words: Callable[[bool], bool], watchdog: bool) -> Iterator[None]:
     """Call `last_words`, then die of the signal as the script would have.
 
     It is told whether this is the main thread, and returns False if the process is ending anyway.
     """
     main = threading.current_thread() is threading.main_thread()
-    if not main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
+    ours = [number for number in ENDINGS if main and signal.getsignal(number) is signal.SIG_DFL]
 
-    def terminated(*_: object) -> None:
+    def ended(number: int, _: object) -> None:
         # If the script's own handler has called this one, it decides what happens.
-        if signal.getsignal(signal.SIGTERM) is terminated and last_words(True):
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            os.kill(os.getpid(), signal.SIGTERM)
+        if signal.getsignal(number) is ended and last_words(True):
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
 
-    signal.signal(signal.SIGTERM, terminated)
-    if watchdog:
-        _start_watchdog(
-            lambda: signal.getsignal(signal.SIGTERM) is terminated and last_words(False)
-        )
+    for number in ours:
+        signal.signal(number, ended)
+    if watchdog and signal.SIGTERM in ours:
+        _start_watchdog(lambda: signal.getsignal(signal.SIGTERM) is ended and last_words(False))
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGTERM) is terminated:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in ours:
+            if signal.getsignal(number) is ended:
+                signal.signal(number, signal.SIG_DFL)
 
 
 def _start_watchdog(last_words: Callable[[], bool]) -> None:

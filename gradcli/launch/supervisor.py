@@ -21,7 +21,7 @@ from gradcli.launch.children import Children
 from gradcli.launch.exchange import Exchange, gather, join_peers
 from gradcli.launch.gathering import whole
 from gradcli.launch.script import Script, exit_status, once_imported, wait_for_threads
-from gradcli.launch.signals import surviving_sigterm
+from gradcli.launch.signals import surviving_signals
 from gradcli.report.codec import to_data
 from gradcli.report.findings import identity
 from gradcli.report.model import Finding, Report
@@ -74,6 +74,7 @@ class Supervisor:
         self.training: Training | None = None
         self.shown: set[Hashable] = set()
         self.stopped = self._failed_fast = False
+        self._advice: GradcliError | None = None
         self._observers = ExitStack()
         self._next_save = 0.0
         self._ending = threading.Lock()
@@ -88,7 +89,7 @@ class Supervisor:
 
     @contextmanager
     def supervising(self) -> Iterator[None]:
-        with surviving_sigterm(self._last_words, watchdog=bool(self.exchange)), self._observers:
+        with surviving_signals(self._last_words, watchdog=bool(self.exchange)), self._observers:
             self._observers.enter_context(once_imported("torch", self._observe))
             yield
 
@@ -107,6 +108,7 @@ class Supervisor:
             return 0
         except BaseException as error:
             status = exit_status(error)
+            self._advice = script.advice(error)
         try:
             wait_for_threads(threads)
         except KeyboardInterrupt as error:
@@ -220,4 +222,4 @@ class Supervisor:
         printed = {key for each in reports for key in each.source.get("printed", ())}
         report = whole(reports, self.settings.spec.allow)
         shown = [key for key in map(identity, report.findings) if str(key) in printed]
-        return self.output.finish(report, shown, unmatched)
+        return self.output.finish(report, shown, unmatched or self._advice)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 import torch
@@ -16,13 +16,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from gradcli.errors import GradcliError
 from gradcli.load import devices
+from gradcli.load.objects import built
 from gradcli.load.subject import Subject
 from gradcli.load.tensors import Maker
 from gradcli.load.usercode import resolve, users_errors
 from gradcli.runtime import nest
-from gradcli.spec.model import Inputs, Spec
+from gradcli.spec.model import TARGET, Inputs, Spec
 
 DATASET_BATCH = 8
+CHOSEN_BATCH = 2
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
 
@@ -41,6 +43,23 @@ class Batch:
         ]
         names += [f"input{index}" for index in range(len(names), len(self.args))]
         return dict(zip(names, self.args)) | self.kwargs
+
+    def as_one(self) -> Any:
+        """As a data loader would give it."""
+        target = [] if self.target is None else [self.target]
+        if self.kwargs and not self.args:
+            return self.kwargs | dict(zip(["target"], target))
+        parts = [*self.args, *self.kwargs.values(), *target]
+        return parts[0] if len(parts) == 1 else tuple(parts)
+
+    def left_out(self, model: nn.Module) -> list[str]:
+        """The optional arguments that stay None."""
+        given = {name for name, value in self.named(model).items() if value is not None}
+        return [
+            each.name
+            for each in signature(model)
+            if each.default is None and each.name not in given
+        ]
 
     def tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return dict(nest.tensors(self.named(model)))
@@ -77,6 +96,9 @@ def _required(model: nn.Module) -> list[str]:
 
 def generated_batch(spec: Spec, subject: Subject, device: torch.device) -> Batch:
     inputs = spec.inputs or subject.inputs
+    if inputs is None and (batch := drawn_batch(subject, CHOSEN_BATCH, device)):
+        batch.target = spec.target and Maker(spec.seed, "target", device).make(spec.target)
+        return batch
     if inputs is None and (needed := _required(subject.model)):
         flags = (
             " ".join(f"--input {name}=SHAPE" for name in needed) if needed[1:] else "--input SHAPE"
@@ -95,10 +117,27 @@ def generated_batch(spec: Spec, subject: Subject, device: torch.device) -> Batch
     return _finished(batch, subject, device)
 
 
-def batches_from(spec: Spec, subject: Subject, device: torch.device) -> Iterator[Batch]:
-    assert spec.batch
-    items = _items(resolve(spec.batch), spec.batch)
-    batches = (_finished(_split(item, subject.model), subject, device) for item in items)
+def drawn_batch(subject: Subject, size: int, device: torch.device) -> Batch | None:
+    keywords = subject.draw and subject.draw(size)
+    return _finished(Batch([], keywords), subject, device) if keywords else None
+
+
+def batches_from(
+    spec: Spec, subject: Subject, device: torch.device, whole: Literal["", "input", "target"]
+) -> Iterator[Batch]:
+    """`whole` says which of the two the item is given as, in one piece."""
+    if isinstance(spec.batch, Mapping):
+        items = _items(partial(built, spec.batch), spec.batch[TARGET])
+    else:
+        items = _items(resolve(spec.batch or ""), spec.batch or "")
+
+    def batch(item: Any) -> Batch:
+        found = Batch([item]) if whole == "input" else _split(item, subject.model)
+        if whole == "target":
+            found.target = item
+        return _finished(found, subject, device)
+
+    batches = map(batch, items)
     return chain([next(batches)], batches)
 
 

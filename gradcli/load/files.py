@@ -15,8 +15,8 @@ from gradcli.errors import GradcliError
 from gradcli.report.disk import require_file
 
 
-def read_tensors(path: Path) -> Any:
-    """A tensor, or a nest of them."""
+def read_tensors(path: Path, beside: bool = False) -> Any:
+    """A tensor, or a nest of them. With `beside`, objects beside them are read as `Inert`."""
     require_file(path)
     suffix = path.suffix.lower()
     try:
@@ -29,9 +29,11 @@ def read_tensors(path: Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        with torch.serialization.safe_globals(_harmless()):
+        with torch.serialization.safe_globals([*_harmless(), *_stand_ins(path, beside)]):
             return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
+        if beside:  # the plain way names the object that stands in the way
+            return read_tensors(path)
         if unsafe := re.search(r"GLOBAL (\S+)|Object arrays", str(error)):
             raise GradcliError(
                 f"{path} holds pickled Python objects ({unsafe[1] or 'an object array'}), "
@@ -42,6 +44,24 @@ def read_tensors(path: Path) -> Any:
             f"{path} is damaged, or is not a tensor file ({type(error).__name__})",
             "give a .pt, .safetensors, .npy or .npz file",
         ) from None
+
+
+class Inert:
+    """Stands for any class or function that a checkpoint names. It takes all, and does nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _stand_ins(path: Path, wanted: bool) -> list[Any]:
+    if not (wanted and zipfile.is_zipfile(path)):
+        return []
+    with torch.serialization.safe_globals(_harmless()):
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return [(type("Inert", (Inert,), {}), name) for name in names]
 
 
 def _harmless() -> list[Any]:

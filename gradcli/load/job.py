@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
-from itertools import repeat
+from itertools import chain, repeat
 
 import torch
 from torch import nn
 
 from gradcli.errors import GradcliError
 from gradcli.load import devices
-from gradcli.load.batches import Batch, batches_from, generated_batch
+from gradcli.load.batches import Batch, batches_from, drawn_batch, generated_batch
+from gradcli.load.lightning import TrainingStep, trains_by_step
 from gradcli.load.losses import Loss, load_loss
+from gradcli.load.probing import attempt
 from gradcli.load.subject import Subject
-from gradcli.load.usercode import users_errors
+from gradcli.load.usercode import summary, users_errors
 from gradcli.load.weights import load_weights
 from gradcli.spec.model import Spec
 
@@ -31,6 +33,7 @@ class Job:
     description: str
     notes: list[str] = field(default_factory=list)
     compiled: list[object] = field(default_factory=list)  # what `torch.compile` was called on
+    larger: Callable[[int], Batch | None] | None = None  # set where gradcli chose the inputs
 
 
 @contextmanager
@@ -54,14 +57,11 @@ def load_job(spec: Spec, device: torch.device) -> Job:
             parameter.grad = None
     model.train(spec.mode == "train")
 
-    if spec.batch:
-        with blamed_on(spec, "batch"):
-            batches = batches_from(spec, subject, device)
-    else:
-        with blamed_on(spec, "inputs"):
-            batches = repeat(generated_batch(spec, subject, device))
     with blamed_on(spec, "loss"):
         loss = load_loss(spec, device)
+    with blamed_on(spec, "batch" if spec.batch else "inputs"):
+        batches = _batches(spec, subject, device, loss)
+    model = subject.model
     if device.type == "meta":
         devices.strip(model)
     elif not devices.places_itself(model):
@@ -69,4 +69,37 @@ def load_job(spec: Spec, device: torch.device) -> Job:
             model.to(device)
     if torch.get_default_device().type != "cpu":  # the model's file has set it, and relies on it
         torch.set_default_device(device)
-    return Job(spec, model, batches, loss, device, subject.description, subject.notes)
+    job = Job(spec, model, batches, loss, device, subject.description, subject.notes)
+    if subject.draw and not (spec.inputs or spec.batch):
+        job.larger = lambda size: drawn_batch(subject, size, device)
+    return job
+
+
+def _batches(spec: Spec, subject: Subject, device: torch.device, loss: Loss) -> Iterator[Batch]:
+    """For a LightningModule, it makes the subject's model its `training_step`."""
+    step = TrainingStep(subject.model) if trains_by_step(subject.model, spec) else None
+    if step:
+        step.training = subject.model.training
+        by_step = replace(subject, model=step)
+        if spec.batch:
+            batches = batches_from(spec, by_step, device, "input")
+        else:
+            batches = repeat(Batch([generated_batch(spec, subject, device).as_one()]))
+        first, has_forward = next(batches), "forward" in vars(type(subject.model))
+        on_cpu = devices.moved(first.fresh().args, next(step.parameters(), torch.empty(0)).device)
+        result = attempt(step, lambda: step(*on_cpu)) if has_forward else None
+        if not isinstance(result, Exception):
+            subject.model, subject.description = (
+                step,
+                f"{subject.description}, by its `training_step`",
+            )
+            return chain([first], batches)
+        subject.notes.append(
+            f"`training_step` was not run, since it raised {summary(result).splitlines()[0]}; "
+            "give it its data with --batch, or --input and --target"
+        )
+    if spec.batch:
+        return batches_from(spec, subject, device, "target" if loss.takes_batch else "")
+    batch = generated_batch(spec, subject, device)
+    batch.target = batch.as_one() if loss.takes_batch else batch.target
+    return repeat(batch)

@@ -6,6 +6,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,14 @@ class Loss:
     spec: Spec
     function: Callable[..., Any] | None = None
     vector: Any = None
+
+    @property
+    def takes_batch(self) -> bool:
+        """Its second argument is named so."""
+        with suppress(TypeError, ValueError):
+            function = getattr(self.function, "forward", self.function)
+            return list(inspect.signature(function).parameters)[1:2] == ["batch"]  # type: ignore[arg-type]
+        return False
 
     def __call__(self, output: Any, target: Any) -> Objective:
         spec = self.spec
@@ -166,7 +175,8 @@ def _custom(function: Callable[..., Any], name: str, output: Any, target: Any) -
         raise GradcliError(
             f"the loss `{name}` takes more than the output"
             + ", and no target is given" * (target is None),
-            "a loss takes (output) or (output, target); pass the target with --target SHAPE",
+            "a loss takes (output), (output, target) or (output, batch); "
+            "pass a target with --target SHAPE",
         )
     with users_errors(f"the loss `{name}`"):
         loss = function(output, target) if with_target else function(output)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from gradcli.errors import GradcliError, listing
+from gradcli.load.objects import built
 from gradcli.load.subject import Subject, build
 from gradcli.load.usercode import import_code, resolve, split_reference
 from gradcli.runtime.randomness import seed_everything
@@ -39,7 +40,7 @@ def load(spec: Spec) -> Subject:
         function = resolve(reference)
         if not callable(function):
             raise GradcliError(f"`{name}` is not a function", "name a function of tensors")
-        return Subject(Function(function, **spec.args), spec.model)
+        return Subject(Function(function, **built(spec.args)), spec.model)
 
     name = name or _only_model(where)
     found = resolve(f"{where}:{name}")

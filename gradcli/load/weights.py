@@ -17,10 +17,10 @@ from gradcli.report.names import unwrapped
 def load_weights(model: nn.Module, file: str) -> list[str]:
     """Returns a note if the file holds several state dicts that fit."""
     wanted = model.state_dict(keep_vars=True)
-    fits = [
-        (path, _renamed(found, wanted)) for path, found in _state_dicts(read_tensors(Path(file)))
-    ]
+    data = read_tensors(Path(file), beside=True)
+    fits = [(path, _renamed(found, wanted)) for path, found in _state_dicts(data)]
     if not fits:
+        read_tensors(Path(file))  # it raises if the weights are inside a pickled object
         raise GradcliError(f"{file} holds no state dict", "save `model.state_dict()`")
     # Of equally good ones, the trained weights come before their moving average.
     chosen, state = max(

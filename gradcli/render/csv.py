@@ -9,7 +9,7 @@ from typing import Any
 
 from gradcli.errors import shape_text
 from gradcli.render.view import View
-from gradcli.render.words import printable
+from gradcli.render.words import on_one_line
 from gradcli.report.comparison import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
 
@@ -64,4 +64,4 @@ def _inert(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.startswith(("=", "+", "-", "@", "\t")) + printable(cell)
+    return "'" * cell.startswith(("=", "+", "-", "@", "\t")) + on_one_line(cell)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradcli.render import words
-from gradcli.render.repository import repository_path
+from gradcli.render.repository import anchor, elsewhere
 from gradcli.render.view import View
 from gradcli.report.model import Report
 
@@ -13,14 +13,9 @@ LEVELS = {"error": "error", "warning": "warning", "info": "notice"}
 def report(result: Report, view: View) -> str:
     lines = []
     for found in result.findings:
-        properties = {}
-        if place := found.location:
-            properties = {
-                "file": repository_path(result, place).as_posix(),
-                "line": str(place.line),
-            }
-        properties["title"] = f"gradcli {found.code}"
-        text = "\n".join([words.headline(found), *words.details(found)])
+        place = anchor(result, found)
+        properties = {"file": place.file, "line": str(place.line), "title": f"gradcli {found.code}"}
+        text = "\n".join([words.headline(found), *elsewhere(result, found), *words.details(found)])
         lines.append(_command(LEVELS[found.severity], properties, text))
     for note in result.skipped:
         lines.append(

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from gradcli.render import words
-from gradcli.render.repository import repository_path
+from gradcli.render.repository import anchor
 from gradcli.render.view import View
 from gradcli.report.model import Report
 
@@ -27,8 +27,8 @@ def report(result: Report, view: View) -> str:
             case = SubElement(suite, "testcase", classname=name, name=f"{found.code}: {headline}")
             lines = words.details(found)
             if place := found.location:
-                case.set("file", words.printable(repository_path(result, place).as_posix()))
-                case.set("line", str(place.line))
+                case.set("file", words.printable((own := anchor(result, found)).file))
+                case.set("line", str(own.line))
                 lines.insert(0, f"{place}: {place.source.strip()}")
             failure = {"type": found.code, "message": headline} if found in failing else {}
             SubElement(

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from gradcli import __version__
 from gradcli.render import words
-from gradcli.render.repository import repository_path
+from gradcli.render.repository import anchor, elsewhere, in_repository
 from gradcli.render.view import View
 from gradcli.report.catalogue import catalogue
 from gradcli.report.codec import dumps
@@ -69,17 +69,20 @@ def _result(result: Report, found: Finding, rule: int) -> dict[str, Any]:
         "ruleId": found.code,
         "ruleIndex": rule,
         "level": LEVELS[found.severity],
-        "message": _message("\n".join([words.headline(found), *words.details(found)])),
-        "locations": [_location(result, found.location)] if found.location else [],
+        "message": _message(
+            "\n".join([words.headline(found), *elsewhere(result, found), *words.details(found)])
+        ),
+        "locations": [_location(anchor(result, found))],
         "relatedLocations": [
-            {"id": index, "message": _message(place.label), **_location(result, place)}
-            for index, place in enumerate(found.related)
+            {"id": index, "message": _message(place.label), **_location(place)}
+            for index, place in enumerate(
+                filter(None, (in_repository(result, p) for p in found.related))
+            )
         ],
     }
 
 
-def _location(result: Report, place: Location) -> dict[str, Any]:
-    path = repository_path(result, place)
-    artifact = {"uri": path.as_uri() if path.is_absolute() else quote(path.as_posix())}
+def _location(place: Location) -> dict[str, Any]:
+    artifact = {"uri": quote(place.file)}
     region = {"startLine": max(place.line, 1), "snippet": {"text": place.source}}
     return {"physicalLocation": {"artifactLocation": artifact, "region": region}}

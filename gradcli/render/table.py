@@ -37,7 +37,8 @@ def report(result: Report, view: View) -> str:
     if not view.brief:
         header = words.header(result)
         for key, text in header.items():
-            page.paragraph((key.ljust(max(map(len, header)) + 2), "dim"), text)
+            label = key.ljust(max(map(len, header)) + 2), "dim"
+            (page.line if key == "fault" else page.paragraph)(label, text)  # type: ignore[operator]
         if result.steps:
             curve.add_to(page, result)
             outline.add_to(page, result)
@@ -64,7 +65,7 @@ def report(result: Report, view: View) -> str:
 def add_finding(page: Page, found: Finding) -> None:
     label = f"{found.severity}[{found.code}]: ", STYLES[found.severity]
     page.paragraph(label, words.headline(found), "bold", indent=2)
-    for place in filter(None, [found.location, *found.related]):
+    for place in words.places(found):
         _excerpt(page, place)
     for index, line in enumerate(words.subject_lines(found)):
         page.paragraph(("  affects: " if index == 0 else " " * 11, "bold"), line)
@@ -116,9 +117,8 @@ def _parameters(page: Page, result: Report) -> None:
     if paces and view.width and view.width < WIDE:  # no room for the RMS
         titles, body = [*titles[:3], *titles[4:]], [[*row[:3], *row[4:]] for row in body]
     page.table(titles, body, right=range(2, len(titles) - 2))
-    for row in rows:
-        if row.aliases:
-            page.paragraph(("tied: ", "dim"), " = ".join([row.name, *row.aliases]))
+    for tie in words.ties(rows):
+        page.paragraph(("tied: ", "dim"), tie)
     if any(row.shard and row.grad for row in rows):
         page.line("sharded gradients are shown only as far as their ranks reported them")
 

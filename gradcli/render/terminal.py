@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import re
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
@@ -13,9 +14,11 @@ from rich.console import Console
 from rich.text import Text
 
 from gradcli.render.view import View
-from gradcli.render.words import printable
+from gradcli.render.words import on_one_line
 
 PROSE_WIDTH = 100
+COMMAND = re.compile(r"`(gradcli|torchrun|accelerate|pip|--)[^`\n]*`")
+GLUE = "\ue000"  # stands for a space in a command, which must stay whole to be pasted
 LEVELS = "▁▂▃▄▅▆▇█"
 ASCII = str.maketrans(LEVELS + "─·", "_.-=+*%#-.")
 
@@ -30,8 +33,11 @@ class Page:
 
     def line(self, *cells: Cell) -> None:
         parts = [(cell, "") if isinstance(cell, str) else cell for cell in cells]
-        self.lines.append(Text.assemble(*((printable(text), style) for text, style in parts)))
-        self.lines[-1].rstrip()
+        line = Text.assemble(*((on_one_line(text), style) for text, style in parts))
+        line.rstrip()
+        # A CI runner takes a line that starts so for a command.
+        is_command = line.plain.lstrip().startswith(("::", "##"))
+        self.lines.append(Text("\\") + line if is_command else line)
 
     def gap(self) -> None:
         if self.lines and self.lines[-1].plain:
@@ -43,7 +49,9 @@ class Page:
         width = min(self.view.width, PROSE_WIDTH) if self.view.width else 1 << 20
         wrapper = textwrap.TextWrapper(width, " " * hang, " " * (indent or hang))
         wrapper.break_long_words = wrapper.break_on_hyphens = False
-        first, *rest = [line for part in text.split("\n") for line in wrapper.wrap(part)] or [""]
+        text = COMMAND.sub(lambda match: match[0].replace(" ", GLUE), text)
+        lines = (line for part in text.split("\n") for line in wrapper.wrap(part))
+        first, *rest = [line.replace(GLUE, " ") for line in lines] or [""]
         self.line(label, (first[hang:], style))
         for line in rest:
             self.line((line, style))
@@ -55,19 +63,19 @@ class Page:
         body = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
         head = [(title, "bold") for title in titles]
         widths = [
-            max(cell_len(printable(text)) for text, _ in column) for column in zip(head, *body)
+            max(cell_len(on_one_line(text)) for text, _ in column) for column in zip(head, *body)
         ]
         room = self.view.width or 1 << 20
         space = 2 if sum(widths) + 2 * (len(widths) - 1) <= room else 1
         rest = sum(widths[1:]) + space * (len(widths) - 1)
         widths[0] = max(min(widths[0], room - rest), len(titles[0]))
         for row in (head, *body):
-            if cell_len(printable(row[0][0])) > widths[0]:
+            if cell_len(on_one_line(row[0][0])) > widths[0]:
                 self.line(row[0])
                 row = [("", ""), *row[1:]]
             cells: list[Cell] = []
             for index, ((text, style), width) in enumerate(zip(row, widths)):
-                padding = " " * (width - cell_len(printable(text)))
+                padding = " " * (width - cell_len(on_one_line(text)))
                 cells += [padding, (text, style)] if index in right else [(text, style), padding]
                 cells.append(" " * space)
             self.line(*cells)

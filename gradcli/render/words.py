@@ -7,6 +7,8 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 from gradcli.errors import count, shape_text
 from gradcli.render.view import View, zero_share
@@ -35,6 +37,10 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 def printable(text: str) -> str:
     """Show control characters, which would otherwise drive a terminal or break XML."""
     return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def on_one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
 
 
 def number(value: float | None) -> str:
@@ -163,6 +169,25 @@ def headline(found: Finding) -> str:
     return found.message + (f" ({', '.join(filter(None, context))})" if any(context) else "")
 
 
+def places(found: Finding) -> list[Location]:
+    """The user's own line first."""
+    own = found.location
+    if own and found.caller:
+        return [found.caller, replace(own, label="in a library"), *found.related]
+    return [own, *found.related] if own else found.related
+
+
+def ties(rows: list[ParameterRow]) -> list[str]:
+    """A module that is held under several names comes once."""
+    groups: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
+    for names in ((row.name, *row.aliases) for row in rows if row.aliases):
+        columns = zip(*(reversed(name.split(".")) for name in names))
+        same = len(list(takewhile(lambda parts: len(set(parts)) == 1, columns)))
+        same = min(same, *(name.count(".") for name in names))
+        groups[tuple(name.rsplit(".", same)[0] for name in names)].append(names)
+    return [" = ".join(stems if len(each) > 1 else each[0]) for stems, each in groups.items()]
+
+
 def subject_lines(found: Finding) -> list[str]:
     """The affected parameters, a module per line."""
     modules = defaultdict(list)
@@ -176,7 +201,10 @@ def subject_lines(found: Finding) -> list[str]:
 
 def details(found: Finding) -> list[str]:
     """All but the headline and location, as plain lines."""
-    lines = [f"{place.label}: {place}" for place in found.related] + subject_lines(found)
+    lines = [
+        f"called from {place}: {place.source.strip()}" for place in filter(None, [found.caller])
+    ]
+    lines += [f"{place.label}: {place}" for place in found.related] + subject_lines(found)
     return (
         lines
         + [f"note: {note}" for note in found.notes]
@@ -189,9 +217,11 @@ def passed(report: Report, view: View) -> bool:
 
 
 def verdict(report: Report, view: View) -> str:
-    severities = Counter(found.severity for found in report.findings)
+    severities = Counter(found.severity for found in report.findings if not found.allowed)
     nouns = {"error": "error", "warning": "warning", "info": "note"}
     findings = ", ".join(count(severities[s], nouns[s]) for s in SEVERITIES if severities[s])
+    if allowed := sum(bool(found.allowed) for found in report.findings):
+        findings = ", ".join(filter(None, [findings, f"{allowed} allowed"]))
     step = report.applied_steps[-1] if report.steps else None
     statuses = Counter(row.status for row in step.parameters) if step else Counter()
     summary = count(statuses.total(), "parameter")

@@ -24,14 +24,20 @@ def chance_steers(trace: Trace, before: Snapshot) -> bool:
     )
 
 
-def retry(model: nn.Module, run: Callable[[], object], missing: dict[str, Tensor]) -> set[str]:
-    """Which of these parameters get a gradient in further passes."""
+def retry(
+    model: nn.Module, run: Callable[[], object], missing: dict[str, Tensor], times: int = RETRIES
+) -> set[str]:
+    """Which of these parameters get a gradient in further passes; in a single one, not zeros."""
     found: set[str] = set()
 
     def attempts() -> None:
-        for _ in range(RETRIES):
+        for _ in range(times):
             run()
-            found.update(name for name, tensor in missing.items() if tensor.grad is not None)
+            found.update(
+                name
+                for name, tensor in missing.items()
+                if tensor.grad is not None and (times > 1 or tensor.grad.to_dense().any())
+            )
             if len(found) == len(missing):
                 return
 

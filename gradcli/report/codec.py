@@ -16,12 +16,15 @@ from gradcli.report.model import Report
 
 FORMAT = "gradcli-report"
 VERSION = 1
+LARGE = 1 << 25  # bytes; a larger file is read only if it starts as a report does
 OMITTED_WHEN_EMPTY = {
     "values",
     "label",
     "shard",
     "ranks",
     "samples",
+    "allowed",
+    "caller",
     "last_step",
     "spec",
     "overflowed",
@@ -60,8 +63,12 @@ def report_data(report: Report) -> dict[str, Any]:
 
 
 def load_report(path: Path) -> Report:
-    text = read_text(path)
     remake = "write one with `gradcli inspect MODEL --out report.json`"
+    if path.is_file() and path.stat().st_size > LARGE:
+        with path.open("rb") as file:
+            if FORMAT.encode() not in file.read(1024).replace(b"\0", b""):
+                raise GradcliError(f"{path} is not a gradcli report", remake)
+    text = read_text(path)
     try:
         data = json.loads(text)
     except (ValueError, RecursionError):

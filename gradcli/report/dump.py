@@ -12,7 +12,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,9 @@ class DumpWriter:
     def digest(self) -> str:
         return self._hash.hexdigest()
 
-    def save(self, path: Path) -> None:
+    @contextmanager
+    def saving(self, path: Path) -> Iterator[None]:
+        """The file takes its place when the block ends without an error."""
         metadata = {"format": FORMAT, "version": str(VERSION), "digest": self.digest}
         header = json.dumps({"__metadata__": metadata, **self._header}).encode()
         header += b" " * (-len(header) % 8)
@@ -91,6 +93,8 @@ class DumpWriter:
         with replacing(path) as file:
             file.write(len(header).to_bytes(8, "little") + header)
             shutil.copyfileobj(self._spool, file)
+            file.flush()
+            yield
 
 
 class Dump:

@@ -132,6 +132,8 @@ class Finding:
     last_step: int | None = None  # set where it was gone by the end
     ranks: list[int] = field(default_factory=list)
     spec: str = ""  # set where one report covers several specs
+    allowed: str = ""  # the reason, where the user has accepted it
+    caller: Location | None = None  # the user's line, where `location` is in a library
     samples: list[int] = field(default_factory=list)  # that carry the fault, where only some do
 
 

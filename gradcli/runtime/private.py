@@ -45,6 +45,7 @@ WRAPPERS = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "PeftModel": "base_model",
     "BaseTuner": "model",
+    "TrainingStep": "module",
 }
 """Classes that only wrap a model, and the attribute that holds it."""
 

@@ -45,6 +45,7 @@ def read_stats(
 def _read(
     readings: Readings, grad: Tensor, then: Callable[[GradStats], object], values: bool
 ) -> None:
+    grad = grad.values() if grad.is_nested else grad  # its rows, one after the other
     shape = list(grad.shape)
     if private.has_no_data(grad):
         then(GradStats(shape))

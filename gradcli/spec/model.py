@@ -7,6 +7,9 @@ from typing import Any
 
 from gradcli.report.allow import Allowance, Expectation
 
+TARGET = "_target_"
+"""The key that makes a mapping a call."""
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -44,7 +47,7 @@ class Spec:
     weights: str | None = None
     trust_remote_code: bool = False
     inputs: Inputs | None = None
-    batch: str | None = None
+    batch: str | dict[str, Any] | None = None
     target: Input | None = None
     output: str | None = None
     loss: str = "auto"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from gradcli.errors import GradcliError, suggest
 from gradcli.report.allow import Allowance, Expectation
 from gradcli.report.catalogue import catalogue
 from gradcli.spec.inputs import parse_input, parse_inputs
-from gradcli.spec.model import KEYS, Spec
+from gradcli.spec.model import KEYS, TARGET, Spec
 from gradcli.spec.reader import Item
 from gradcli.spec.shapes import parse_dtype
 from gradcli.spec.yamlfile import parse_yaml, read_yaml
@@ -45,7 +45,9 @@ def build_spec(path: Path | None, flags: dict[str, Any]) -> Spec:
                 values.pop(other, None)
     lines = {key: entries[key].where for key in values if key not in given}
     for key, value in given.items():
-        if key in values and key in ("args", "optimizer"):
+        if key in values and key == "args":
+            value = nested(value.items(), values[key])
+        elif key in values and key == "optimizer":
             value = _merged(values[key], value)
         elif key in values and key in ("watch", "allow", "expect"):
             value = values[key] + value
@@ -79,10 +81,23 @@ def _read(entries: dict[str, Item]) -> dict[str, Any]:
     return {key: READERS[key](item) for key, item in entries.items() if item.value is not None}
 
 
+def nested(pairs: Iterable[tuple[str, Any]], into: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`config.width` is `width` in the mapping `config`. Mappings are merged, not replaced."""
+    result = dict(into or {})
+    for key, value in pairs:
+        name, dot, rest = str(key).partition(".")
+        value, earlier = {rest: value} if dot else value, result.get(name)
+        merges = isinstance(value, dict) and isinstance(earlier, dict) and TARGET not in value
+        result[name] = (
+            nested(value.items(), earlier if merges else None) if dot or merges else value
+        )
+    return result
+
+
 def parse_argument(text: str) -> tuple[str, Any]:
     """`KEY=VALUE`, the value as in Python or else as in YAML."""
     key, equals, value = (part.strip() for part in text.partition("="))
-    if not equals or not key.isidentifier():
+    if not equals or not all(map(str.isidentifier, key.split("."))):
         raise GradcliError(f"--arg: `{text}` is not KEY=VALUE", "write it as in --arg hidden=16")
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return key, ast.literal_eval(value)
@@ -94,6 +109,22 @@ def _code(item: Item, text: str | None = None) -> str:
     text = text or item.text()
     match = re.fullmatch(r"(.*\.py)(:.*)?", text)
     return item.path(match[1]) + (match[2] or "") if match else text
+
+
+def _data(item: Item) -> Any:
+    """Plain data, with the file of each `_target_` resolved."""
+    if isinstance(item.value, dict):
+        entries = item.entries().items()
+        return {key: _code(each) if key == TARGET else _data(each) for key, each in entries}
+    return list(map(_data, item.each())) if isinstance(item.value, list) else item.value
+
+
+def _batch(item: Item) -> Any:
+    if isinstance(item.value, str) and item.value.lstrip().startswith("{"):  # from the flag
+        item = replace(item, value=parse_yaml(item.value, item.where))
+    if isinstance(item.value, dict) and TARGET not in item.value:
+        raise item.expected(f"FILE.py:NAME, or a mapping with `{TARGET}`")
+    return _data(item) if isinstance(item.value, dict) else _code(item)
 
 
 def _model(item: Item) -> str:
@@ -163,7 +194,11 @@ def _optimizer(item: Item) -> dict[str, Any]:
 
 def parse_allowance(item: Item) -> Allowance:
     if not isinstance(item.value, dict):
-        return Allowance(parameters=(item.text(),))
+        code, colon, glob = item.text().partition(":")
+        if not colon or not re.fullmatch(r"[A-Za-z-]+", code):
+            return Allowance(parameters=(item.text(),))
+        code = replace(item, value=code, name="code").choice(catalogue())
+        return Allowance(code, None if glob in ("", "*") else (glob,))
     entries = item.entries(("code", "parameters", "reason"))
     if not entries.keys() & {"code", "parameters"}:
         raise item.error("an `allow` entry needs `code`, `parameters` or both")
@@ -199,11 +234,11 @@ def _expectations(item: Item) -> list[Expectation]:
 
 READERS: dict[str, Callable[[Item], Any]] = {
     "model": _model,
-    "args": lambda item: {key: entry.value for key, entry in item.entries().items()},
+    "args": lambda item: {key: _data(entry) for key, entry in item.entries().items()},
     "weights": _weights,
     "trust_remote_code": Item.truth,
     "inputs": parse_inputs,
-    "batch": _code,
+    "batch": _batch,
     "target": parse_input,
     "output": Item.text,
     "loss": _loss,

@@ -61,6 +61,11 @@ def parse_shape(written: Any) -> tuple[int, ...]:
     if text in ("scalar", "()", "[]"):
         return ()
     bare = text.removeprefix("torch.size").strip("()[] ").rstrip(",")
+    if re.search(r"[x×*]", bare) and (grouped := re.search(r"[0-9]+(,[0-9]+)+", bare)):
+        raise GradcliError(
+            f"`{written}` is ambiguous: a comma may part two sizes, or the thousands of one",
+            f"write {grouped[0].replace(',', '')} or {grouped[0].replace(',', 'x')}",
+        )
     sizes = re.split(r"\s*[x×*,]\s*|\s+", bare)
     for size in sizes:
         if not re.fullmatch(r"[0-9]{1,18}", size):

@@ -38,8 +38,10 @@ def starter(spec: Spec, folder: Path) -> str:
     constructor, forward = _signatures(spec)
     lines = ["# A gradcli spec. Paths are relative to this file, and flags override it."]
     lines.append(f"model: {_yaml(_moved(given.pop('model'), folder))}")
-    if missing := [name for name in constructor if name not in spec.args]:
-        lines.append(f"# The model needs these args: {', '.join(missing)}.")
+    if missing := {name: each for name, each in constructor.items() if name not in spec.args}:
+        lines.append("args:  # the model needs these; replace each null")
+        for name, value in (given.pop("args", {}) | missing).items():
+            lines.append(f"  {name}: {_yaml(value)}")
     if spec.source == "python" and not given.keys() & {"inputs", "batch"}:
         lines.append(
             "inputs:  # replace these shapes: SHAPE[:DTYPE][:LOW..HIGH], as in 4x16:int64:0..100"
@@ -76,11 +78,11 @@ def _moved(value: Any, folder: Path) -> Any:
     return value
 
 
-def _signatures(spec: Spec) -> tuple[list[str], list[str]]:
-    """The required arguments of the constructor and of `forward`, where the source says."""
+def _signatures(spec: Spec) -> tuple[dict[str, Any], list[str]]:
+    """What the constructor needs, with values to start from, and what `forward` does."""
     match = re.fullmatch(r"(?:fn:)?(.+\.py)(?::(\w+))?", spec.model)
     if not match:
-        return [], []
+        return {}, []
     require_file(Path(match[1]))
     body: list[ast.stmt] = []
     with suppress(SyntaxError, ValueError):
@@ -95,15 +97,29 @@ def _signatures(spec: Spec) -> tuple[list[str], list[str]]:
     classes = [node for node in defined.values() if isinstance(node, ast.ClassDef)]
     node = defined.get(match[2]) if match[2] else classes[0] if len(classes) == 1 else None
     if isinstance(node, ast.FunctionDef):
-        return ([], _required(node)) if spec.model.startswith("fn:") else (_required(node), [])
-    methods = {
-        m.name: _required(m)[1:]
-        for m in (node.body if node else ())
-        if isinstance(m, ast.FunctionDef)
-    }
-    return methods.get("__init__", []), methods.get("forward", [])
+        is_plain = spec.model.startswith("fn:")
+        return ({}, list(_required(node))) if is_plain else (_blanks(node, defined), [])
+    methods = {m.name: m for m in (node.body if node else ()) if isinstance(m, ast.FunctionDef)}
+    init, forward = methods.get("__init__"), methods.get("forward")
+    return _blanks(init, defined) if init else {}, list(_required(forward)) if forward else []
 
 
-def _required(function: ast.FunctionDef) -> list[str]:
-    names = [argument.arg for argument in function.args.posonlyargs + function.args.args]
-    return names[: len(names) - len(function.args.defaults)]
+def _blanks(function: ast.FunctionDef, defined: dict[str, Any]) -> dict[str, Any]:
+    """A config class of the same file shows its fields that have no default."""
+
+    def blank(annotation: ast.expr | None) -> Any:
+        name = ast.unparse(annotation).strip("'\"") if annotation else "int"
+        if not isinstance(kind := defined.get(name), ast.ClassDef):
+            return {} if name.endswith("Config") else None
+        fields = (each for each in kind.body if isinstance(each, ast.AnnAssign) and not each.value)
+        return {ast.unparse(each.target): None for each in fields}
+
+    return {name: blank(annotation) for name, annotation in _required(function).items()}
+
+
+def _required(function: ast.FunctionDef) -> dict[str, ast.expr | None]:
+    given = function.args
+    positional = given.posonlyargs + given.args
+    needed = positional[: len(positional) - len(given.defaults)]
+    needed += [each for each, default in zip(given.kwonlyargs, given.kw_defaults) if not default]
+    return {each.arg: each.annotation for each in needed if each.arg != "self"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradcli.errors import GradcliError, suggest
 from gradcli.spec.model import Spec
-from gradcli.spec.parse import READERS, parse_argument
+from gradcli.spec.parse import READERS, nested, parse_argument
 from gradcli.spec.reader import Item
 from gradcli.spec.shapes import FLOATS, parse_dtype
 
@@ -28,7 +28,7 @@ class Versus:
         return ", ".join(f"{key}={value}" for key, value in self.given.items())
 
     def applied_to(self, spec: Spec) -> Spec:
-        return replace(spec, args=spec.args | self.args, **self.settings)
+        return replace(spec, args=nested(self.args.items(), spec.args), **self.settings)
 
 
 def parse_versus(given: Sequence[str] | Mapping[str, Any]) -> Versus:

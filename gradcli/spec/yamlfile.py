@@ -72,8 +72,9 @@ class _Builder:
             return node.value if node.style else _scalar(node.value)
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, depth)
-        items = Sequence(self.build(item, depth + 1) for item in node.value)
-        items.lines = {index: item.start_mark.line + 1 for index, item in enumerate(node.value)}
+        nodes = _with_tuples_whole(node.value)
+        items = Sequence(self.build(item, depth + 1) for item in nodes)
+        items.lines = {index: item.start_mark.line + 1 for index, item in enumerate(nodes)}
         return items
 
     def mapping(self, node: yaml.Node, depth: int) -> Mapping:
@@ -95,6 +96,19 @@ class _Builder:
             for key in other.keys() - result.keys():
                 result[key], result.lines[key] = other[key], other.lines[key]
         return result
+
+
+def _with_tuples_whole(nodes: list[yaml.Node]) -> list[yaml.Node]:
+    """YAML reads `[(4, 8)]` as the two items `(4` and `8)`."""
+    whole: list[yaml.Node] = []
+    for node in nodes:
+        last = whole[-1] if whole else None
+        plain = all(isinstance(each, yaml.ScalarNode) and not each.style for each in (last, node))
+        if last and plain and last.value.count("(") > last.value.count(")"):
+            whole[-1] = yaml.ScalarNode(last.tag, f"{last.value}, {node.value}", last.start_mark)
+        else:
+            whole.append(node)
+    return whole
 
 
 def _scalar(text: str) -> Any:

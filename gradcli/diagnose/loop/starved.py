@@ -56,6 +56,8 @@ def _is_expected(timeline: Timeline, history: History, fault: Cause, model_runs:
 
 def _verdict(history: History, span: Span, fault: Cause, by_chance: bool) -> Cause | None:
     if not history.reached:
+        if history.needs_more_data:
+            return cause("unused", "missing.larger-batch", severity="info", step=span.first)
         if history.skipped_at_random or by_chance:
             reason = "missing.retried" if history.skipped_at_random else "missing.rare"
             return cause(

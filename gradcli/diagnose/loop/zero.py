@@ -42,6 +42,8 @@ def _verdict(timeline: Timeline, history: History) -> Cause | None:
         )
     if needed is None or steps < needed:
         return None
+    if history.needs_more_data and found.severity != "info":
+        return found.plus("zero.larger-batch", "info")
     if history.statuses["ok"] > 1 and not found.evidence.get("unit_is_dead"):
         return found.plus("zero.later", "info")
     if draws * steps >= MANY_DRAWS and not history.statuses["ok"]:

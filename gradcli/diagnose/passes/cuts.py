@@ -8,7 +8,7 @@ from gradcli.diagnose.cause import Cause, Op, cause
 from gradcli.diagnose.passes.flow import Flow
 from gradcli.diagnose.passes.statements import enclosing
 from gradcli.facts import ops
-from gradcli.facts.stacks import Stack, site
+from gradcli.facts.stacks import Frame, Stack, site
 from gradcli.facts.trace import Value, reach
 
 PLAIN = {
@@ -24,11 +24,17 @@ def place_of(value: Value) -> Stack:
         return value.stack
     depth = len(value.block)
     if len(value.stack) > depth and value.stack[-depth:] == value.block:
-        called = value.stack[-depth - 1]
-        for decorator in getattr(enclosing(called)[-1], "decorator_list", ()):
-            if any(word in ast.unparse(decorator) for word in ("grad", "inference")):
-                return (called._replace(line=decorator.lineno), *value.block)
+        for called in reversed(value.stack[:-depth]):  # past the wrappers of other decorators
+            for decorator in getattr(enclosing(called)[-1], "decorator_list", ()):
+                if any(word in ast.unparse(decorator) for word in ("grad", "inference")):
+                    return (called._replace(line=decorator.lineno), *value.block)
+            if not _is_nested(called):
+                break
     return value.block
+
+
+def _is_nested(frame: Frame) -> bool:
+    return sum(isinstance(scope, ast.FunctionDef) for scope in enclosing(frame)) > 1
 
 
 def explain_cut(flow: Flow, cut: Value, starts: list[Value], it: str, code: str = "") -> Cause:
@@ -47,7 +53,9 @@ def explain_cut(flow: Flow, cut: Value, starts: list[Value], it: str, code: str 
         return found.plus("cut.numpy")
     added_back = any(user.op == "add" for user in flow.consumers[cut])
     if cut.op == "detach" and cut.sources[0].op == "sub" and added_back:
-        return found.plus("cut.straight-through")
+        kept = {s for user in flow.consumers[cut] for s in user.sources if s.live}
+        is_right = cut.sources[0].sources[-1] in kept
+        return found.plus("cut.passed-over" if is_right else "cut.straight-through")
     return found
 
 

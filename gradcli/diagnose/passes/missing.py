@@ -9,6 +9,7 @@ from typing import Any
 from gradcli.diagnose.cause import Cause, Op, cause
 from gradcli.diagnose.passes.cuts import explain_cut, place_of
 from gradcli.diagnose.passes.flow import Flow
+from gradcli.diagnose.passes.idle import with_circumstance
 from gradcli.facts.stacks import Stack, site
 from gradcli.facts.trace import (
     Parameter,
@@ -51,6 +52,9 @@ def explain(flow: Flow, missing: list[Parameter]) -> Iterator[Cause]:
         groups.setdefault(key, (how, clue, []))[2].append(parameter)
     for how, clue, parameters in groups.values():
         found = how(flow, parameters, clue).of(parameter.name for parameter in parameters)
+        if how is _unused:
+            home = next((path for path, _ in parameters[0].homes if path not in alive), "")
+            found = with_circumstance(flow, found, parameters[0], home)
         yield found if flow.trace.has_graph else found.plus("graphless.noted")
 
 

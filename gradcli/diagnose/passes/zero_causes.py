@@ -73,4 +73,10 @@ def _flat_op(found: Cause, block: Block, in_model: bool) -> Cause:
         return found.plus(reason, low=operand.low, high=operand.high, unit_is_dead=in_model)
     if kind == "mul" and len(value.sources) == 1:
         return found.plus("zero.times-zero")
-    return found.plus("zero.dropout" if "dropout" in kind else "zero.other")
+    if "dropout" in kind:
+        return found.plus("zero.dropout", rate=value.option("p", value.number or 1.0))
+    return found.plus("zero.padding" if _looks_up_padding(value) else "zero.other")
+
+
+def _looks_up_padding(value: Value) -> bool:
+    return value.op.startswith("embedding") and value.option("padding_idx", None) is not None

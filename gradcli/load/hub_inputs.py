@@ -1,0 +1,309 @@
+"""All that a Transformers model can take, by the names of its arguments and by its config.
+
+One name means several shapes across models, so each kind of input has a few candidates, and a
+forward pass decides between them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcli.load import hub_config
+from gradcli.load.hub_config import setting
+from gradcli.load.probing import attempt
+from gradcli.load.tensors import generator
+from gradcli.runtime import nest
+
+Keywords = dict[str, Any]
+Part = Callable[["Draw"], Keywords]
+
+BATCH, AUDIO_SAMPLES, AUDIO_FRAMES = 2, 16_000, 128
+MOST_ATTEMPTS = 40
+VISION, AUDIO = ("vision", "visual", "image", "encoder", "backbone"), ("audio", "speech", "encoder")
+
+
+class Draw:
+    """Random tensors for one batch."""
+
+    def __init__(self, model: Any, seed: int, batch: int = BATCH) -> None:
+        self.config, self.batch, self.random = model.config, batch, generator(seed, "inputs")
+        self.dtype, self.length = model.dtype, hub_config.length(model.config)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn((self.batch, *shape), generator=self.random).to(self.dtype)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, (self.batch, *shape), generator=self.random)
+
+    def tokens(self, *shape: int) -> Tensor:
+        return self.integers(*hub_config.token_range(self.config), *shape or (self.length,))
+
+
+def accepted(model: Any) -> set[str]:
+    return set(inspect.signature(model.forward).parameters)
+
+
+def run(model: Any, args: list[Any], kwargs: Keywords) -> Any:
+    """The model's output, or its exception."""
+    with torch.no_grad():
+        return attempt(model, lambda: model(*args, **kwargs))
+
+
+def _size(value: Any) -> tuple[int, ...]:
+    if isinstance(value, dict):
+        return tuple(value.values())[:2] * (2 // min(len(value), 2))
+    return (value, value) if isinstance(value, int) else tuple(value)[-2:]
+
+
+def _texts(config: Any, names: set[str]) -> Iterator[Part]:
+    def ended(draw: Draw) -> Keywords:  # a classifier may read the sequence at its end token
+        ids, end = draw.tokens(), setting(config, "eos_token_id", "text")
+        ids[:, -1] = end[0] if isinstance(end, list) else end
+        return {"input_ids": ids}
+
+    yield lambda draw: {"input_ids": draw.tokens()}
+    yield ended
+    yield lambda draw: {"input_ids": draw.tokens(3, draw.length)}  # choices
+    if books := setting(config, "num_codebooks num_channels"):
+        yield lambda draw: {"input_ids": draw.tokens(books, draw.length).flatten(0, 1)}
+    if multiple := setting(config, "axial_pos_shape"):
+        yield lambda draw: {"input_ids": draw.tokens(multiple[0] * multiple[1])}
+
+
+def _images(config: Any, names: set[str]) -> Iterator[Part]:
+    get = partial(setting, config)
+    key = next((n for n in ("pixel_values", "pixel_values_videos") if n in names), "pixel_values")
+    size = _size(get("image_size img_size crop_size", *VISION, default=224))
+    channels = get("num_channels in_channels in_chans", *VISION, default=3)
+    patch = _size(get("patch_size", *VISION, default=16))
+
+    def image(*before: int, size: tuple[int, ...] = size) -> Part:
+        def part(draw: Draw) -> Keywords:
+            sizes = (
+                {"image_sizes": torch.tensor([size] * draw.batch)} if "image_sizes" in names else {}
+            )
+            return {key: draw.floats(*before, channels, *size)} | sizes
+
+        return part
+
+    def patches(*shape: int) -> Part:
+        def part(draw: Draw) -> Keywords:
+            grid = torch.tensor([[1, side, side]] * draw.batch)
+            return {key: draw.floats(side * side, *shape).flatten(0, 1), "image_grid_thw": grid}
+
+        return part
+
+    if "image_grid_thw" in names:
+        side, depth = (
+            2 * get("spatial_merge_size", *VISION, default=2),
+            get("temporal_patch_size", *VISION, default=1),
+        )
+        yield patches(channels * depth * patch[0] * patch[1])
+        yield patches(channels, *patch)
+    if frames := get("num_frames frames_per_clip", *VISION):
+        yield image(frames)
+    yield from (image(), image(1), image(2), image(5), image(size=(256, 256)))
+    if "spatial_shapes" in names:
+        yield lambda draw: {
+            key: draw.floats(16, channels * patch[0] * patch[1]),
+            "pixel_attention_mask": draw.integers(1, 2, 16),
+            "spatial_shapes": draw.integers(4, 5, 2),
+        }
+
+
+def _sounds(config: Any, names: set[str]) -> Iterator[Part]:
+    get = partial(setting, config)
+    key = "input_features" if "input_features" in names else "input_values"
+    bins = "num_mel_bins input_feat_per_channel feature_projection_input_dim feature_size input_dim"
+    width, frames = get(bins, *AUDIO), get("max_source_positions", *AUDIO)
+    shapes: list[tuple[int, ...]]
+    shapes = [(width, 2 * frames)] if width and frames and get("num_mel_bins", *AUDIO) else []
+    if width:
+        long = get("max_length", *AUDIO) if key == "input_values" else None
+        shapes += [
+            (long or AUDIO_FRAMES, width),
+            (width, AUDIO_FRAMES),
+            (1, 2 * AUDIO_FRAMES, width),
+        ]
+    waves = [(AUDIO_SAMPLES,), (get("audio_channels", *AUDIO, default=1), AUDIO_SAMPLES)]
+    masks = [name for name in ("feature_attention_mask", "input_features_mask") if name in names]
+
+    def sound(shape: tuple[int, ...], draw: Draw) -> Keywords:
+        mask = draw.integers(1, 2, next((n for n in shape if n != width), shape[0]))
+        return {key: draw.floats(*shape)} | dict.fromkeys(masks, mask)
+
+    return (partial(sound, shape) for shape in (*shapes, *waves * (key == "input_values")))
+
+
+def _series(config: Any, names: set[str]) -> Iterator[Part]:
+    steps, channels = setting(config, "context_length"), setting(config, "num_input_channels")
+
+    def with_times(draw: Draw) -> Keywords:
+        spans = {"past": steps + max(config.lags_sequence), "future": config.prediction_length}
+        found = {"past_observed_mask": torch.ones(draw.batch, spans["past"])}
+        for when, span in spans.items():
+            found[f"{when}_values"] = draw.floats(span)
+            found[f"{when}_time_features"] = draw.floats(span, config.num_time_features)
+        return found
+
+    yield (
+        with_times
+        if "past_time_features" in names
+        else lambda draw: {"past_values": draw.floats(steps, *filter(None, [channels]))}
+    )
+
+
+KINDS = {
+    "input_ids": _texts,
+    "pixel_values pixel_values_videos": _images,
+    "input_features input_values": _sounds,
+    "past_values": _series,
+}
+
+
+def _companions(draw: Draw, given: Keywords) -> Keywords:
+    """What follows from the main inputs. A model that does not name one is not given it."""
+    found: Keywords = {}
+    if draw.config.is_encoder_decoder or "input_ids" not in given:
+        found["decoder_input_ids"] = draw.tokens()
+    if (ids := given.get("input_ids")) is not None:
+        corners = draw.integers(0, 400, *ids.shape[1:], 2)
+        found["attention_mask"] = torch.ones_like(ids)
+        found["bbox"] = torch.cat([corners, corners + 100], -1)
+    return found
+
+
+def _extras(draw: Draw, given: Keywords) -> Iterator[Keywords]:
+    """Optional inputs that bring further weights into play."""
+    config, ids, pixels = draw.config, given.get("input_ids"), given.get("pixel_values")
+    if ids is not None:
+        yield {"global_attention_mask": (torch.arange(ids.shape[-1]) < 2).long().expand_as(ids)}
+        crosses = setting(config, "add_cross_attention") or setting(config, "decoder_layers")
+        if crosses and (width := setting(config, "cross_attention_hidden_size hidden_size")):
+            yield {"encoder_hidden_states": draw.floats(8, width)}
+        if width := setting(config, "visual_embedding_dim"):
+            yield {"visual_embeds": draw.floats(4, width)}
+    if pixels is not None and (patch := setting(config, "patch_size", *VISION)):
+        rows, columns = (side // each for side, each in zip(pixels.shape[-2:], _size(patch)))
+        tubes = (
+            pixels.shape[1] // setting(config, "tubelet_size", default=1) if pixels.dim() > 4 else 1
+        )
+        yield {
+            "bool_masked_pos": (torch.arange(tubes * rows * columns) % 2 == 0).expand(
+                draw.batch, -1
+            )
+        }
+
+
+def _placeholders(draw: Draw, given: Keywords, counts: dict[str, int], names: set[str]) -> Keywords:
+    """A language model is told by a special token where each feature of an image or sound goes."""
+    marks = [n for kind, number in counts.items() for n in [_mark(draw.config, kind)] * number]
+    if not marks:
+        return given
+    ids = given["input_ids"]
+    start = setting(draw.config, "vision_start_token_id boi_token_index") or int(ids[0, 0])
+    ids = torch.cat([torch.tensor([start, *marks]).expand(len(ids), -1), ids], 1)
+    types = (ids == _mark(draw.config, "image")).long() if "image" in counts else ids * 0
+    found = dict.fromkeys({"token_type_ids", "mm_token_type_ids"} & names, types)
+    return given | found | {"input_ids": ids}
+
+
+def _mark(config: Any, kind: str) -> Any:
+    return setting(config, f"{kind}_token_id {kind}_token_index", "none")
+
+
+class Inputs:
+    """Once it has found what the model takes, it draws batches of any size."""
+
+    def __init__(self, model: Any, seed: int, can_run: bool) -> None:
+        self.model, self.seed, self.can_run, self.names = model, seed, can_run, accepted(model)
+        self.parts: tuple[Part, ...] = ()
+        self.counts: dict[str, int] = {}
+        self.extras: set[str] = set()
+
+    def draw(self, batch: int = BATCH) -> Keywords:
+        draw = Draw(self.model, self.seed + batch - BATCH, batch)
+        given = {key: each for part in self.parts for key, each in part(draw).items()}
+        given = _placeholders(draw, given, self.counts, self.names)
+        companions = _companions(draw, given)
+        if not self.can_run:
+            companions.pop("attention_mask", None)  # whose values would be read
+        given |= {key: each for key, each in companions.items() if key in self.names}
+        extras = (each for each in _extras(draw, given) if self.extras.issuperset(each))
+        return given | {key: each for extra in list(extras) for key, each in extra.items()}
+
+    def find(self) -> bool:
+        """False if no argument is of a known kind. If nothing runs, the likeliest inputs stay."""
+        kinds = [
+            [*make(self.model.config, self.names), None]
+            for keys, make in KINDS.items()
+            if not self.names.isdisjoint(keys.split())
+        ]
+        options = sorted(product(*map(enumerate, kinds)), key=_unlikeliness)
+        choices = [tuple(part for _, part in option if part) for option in options]
+        for self.parts in islice(filter(None, choices), MOST_ATTEMPTS * self.can_run):  # noqa: B020
+            if self._runs():
+                self._add_extras()
+                return True
+        self.parts, self.counts = choices[0], {}
+        if not self.can_run:  # only the model's main input is sure to be wanted
+            main = self.model.main_input_name
+            self.parts = (
+                tuple(p for p in self.parts if main in p(Draw(self.model, 0))) or self.parts
+            )
+        return bool(self.parts)
+
+    def _try(self) -> Any:
+        given = attempt(self.model, self.draw)
+        return given if isinstance(given, Exception) else run(self.model, [], given)
+
+    def _runs(self) -> bool:
+        self.counts = {}
+        given = attempt(self.model, self.draw)
+        if isinstance(given, Exception):
+            return False
+        inputs = {"image": "pixel_values", "audio": "input_features"}
+        marked = [
+            k for k, n in inputs.items() if n in given and _mark(self.model.config, k) is not None
+        ]
+        self.counts = dict.fromkeys(marked if "input_ids" in given else (), 1)
+        for kind in self.counts:
+            self.counts[kind] = self._features(kind, given)
+        return not isinstance(self._try(), Exception)
+
+    def _features(self, kind: str, given: Keywords) -> int:
+        """For each sample: as the model's own complaint says, or else as its encoder gives."""
+        result = self._try()
+        if isinstance(result, Exception) and (said := re.search(r"features:? (\d+)", str(result))):
+            self.counts[kind] = max(int(said[1]) // BATCH, 1)
+            if not isinstance(self._try(), Exception):
+                return self.counts[kind]
+        if encode := getattr(self.model, f"get_{kind}_features", None):
+            wanted = {k: v for k, v in given.items() if k in inspect.signature(encode).parameters}
+            with torch.no_grad():
+                output = attempt(self.model, lambda: encode(**wanted))
+            features = getattr(output, "pooler_output", output)
+            if rows := sum(t.numel() // t.shape[-1] for _, t in nest.tensors(features)):
+                return max(rows // BATCH, 1)
+        return self.counts[kind]
+
+    def _add_extras(self) -> None:
+        for extra in _extras(Draw(self.model, 0), self.draw()):
+            if self.names.issuperset(extra):
+                self.extras.update(extra)
+                if isinstance(self._try(), Exception):
+                    self.extras.difference_update(extra)
+
+
+def _unlikeliness(option: tuple[tuple[int, Part | None], ...]) -> tuple[int, int]:
+    """The fullest first. Those with a kind left out come early, or they would never be tried."""
+    ranks = [index for index, part in option if part]
+    return (sum(index > 0 for index in ranks) > 1) * 2 + len(option) - len(ranks), sum(ranks)
