@@ -3,6 +3,7 @@
 import copy
 import re
 
+import numpy
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -15,13 +16,13 @@ DEPTH = re.compile(
 )
 HEADS = re.compile(r"n_head|.*(attention|query|_num|^num|^n)_heads$")
 WIDTH = re.compile(
-    r"hidden_size|d_model|n_embd|embed_dim|hidden_dim|emb_dim|.*projection_dim|out_hidden_size"
+    r"hidden_size|embedding_dim|d_model|n_embd|embed_dim|hidden_dim|emb_dim|.*projection_dim|out_hidden_size"
 )
 INNER = re.compile(
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|dim_feedforward|n_inner|d_inner|mlp_dim).*"
 )
 EXPERTS = re.compile(r"(num|n|moe_num)_(local_|routed_)?experts")
-MOST_PARAMETERS = 200_000_000
+VOCABULARY, MOST_PARAMETERS = 1000, 130_000_000
 
 
 def classes():
@@ -33,16 +34,32 @@ def classes():
     return dict(sorted(found.items()))
 
 
-def _shrink(data, narrow, heads_too):
-    data = dict(data)
-    layers = data.get("num_hidden_layers")
-    for key, value in data.items():
+def _shrink(data, narrow, tokens):
+    """`narrow` is a width; or `heads`, for fewer of the same size; or None."""
+    data, was = dict(data), data
+    heads = max((n for k, n in was.items() if HEADS.fullmatch(k) and type(n) is int), default=2)
+    for key, value in was.items():
         if isinstance(value, dict) and "model_type" in value:
-            data[key] = _shrink(value, narrow, heads_too)
+            data[key] = _shrink(value, narrow, tokens)
+        elif re.search(r"token_(id|index)s?$|padding_idx", key) and value is not None:
+            ids = [
+                tokens.setdefault(n, VOCABULARY - 1 - len(tokens)) if n > 900 else n
+                for n in numpy.ravel(value).tolist()
+            ]
+            data[key] = ids if isinstance(value, list) else ids[0]
+        elif key == "deepstack_visual_indexes":
+            data[key] = [0]
+        elif key == "num_experts_per_tok" and value is None:
+            data[key] = 2
         elif type(value) is not int:
             continue
+        elif "vocab_size" in key:
+            data[key] = min(value, VOCABULARY)
+        elif key == "image_size" and value > 224:
+            patch = was.get("patch_size")
+            data[key] = 16 * patch if type(patch) is int and patch > 4 else 128
         elif DEPTH.match(key):
-            data[key] = min(value, 4 if "layer_types" in data else 2)
+            data[key] = min(value, 4 if data.get("layer_types") else 2)
         elif INNER.fullmatch(key) and value > 0:
             data[key] = min(value, 64)
         elif EXPERTS.fullmatch(key) and value > 8:
@@ -51,10 +68,13 @@ def _shrink(data, narrow, heads_too):
             data[key] = min(value, 1)
         elif re.fullmatch(r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts", key):
             data[key] = min(value, 2)
+        elif key == "out_hidden_size" and tokens.get("width"):
+            data[key] = tokens["width"]
         elif narrow and WIDTH.fullmatch(key):
-            data[key] = min(value, narrow)
-        elif heads_too and (HEADS.fullmatch(key) or key == "num_key_value_heads"):
+            data[key] = value * 2 // max(heads, 2) if narrow == "heads" else min(value, narrow)
+        elif narrow and (HEADS.fullmatch(key) or re.search(r"key_value_heads$|^n_groups$", key)):
             data[key] = min(value, 2)
+    layers = was.get("num_hidden_layers")
     for key, value in data.items():
         if isinstance(value, list) and isinstance(layers, int) and len(value) == layers > 4:
             data[key] = value[: data["num_hidden_layers"]]
@@ -64,8 +84,12 @@ def _shrink(data, narrow, heads_too):
 def configs(kind, name):
     """Those that build and are small enough, the smallest first."""
     whole = transformers.AutoConfig.for_model(kind)
-    for data in (*(_shrink(whole.to_dict(), n, bool(n)) for n in (64, 256, 0)), whole.to_dict()):
+    for narrow in (64, "heads", None, "whole"):
         try:
+            data = whole.to_dict()
+            if narrow != "whole":
+                text = _shrink(data.get("text_config") or {}, narrow, {})
+                data = _shrink(data, narrow, {"width": text.get("hidden_size")})
             config = type(whole).from_dict(copy.deepcopy(data) | {"architectures": [name]})
             with torch.device("meta"):
                 size = getattr(transformers, name)(copy.deepcopy(config)).num_parameters()

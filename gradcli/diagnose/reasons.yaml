@@ -147,6 +147,9 @@ missing:
   not-chosen:
     note: whether it is used depends on {inputs:list}, which the inputs that gradcli chose do not set
     help: give real inputs with --batch to check it
+  published:
+    note: the library builds the model so, and the inputs are gradcli's; only you can tell if it matters
+    help: freeze [it|them] if you train with DDP
   not-routed:
     note: no row of this batch was routed there, though some were to its siblings
     help: use a larger batch; if it stays idle in training, look at the router and its balancing

@@ -78,7 +78,12 @@ class Passes:
             with self._autocast(), self._differentiable_rnns():
                 return self.job.model(*batch.args, **batch.kwargs)
         except (Exception, SystemExit) as error:
-            raise forward_error(error, self.job.model, self.job.device.type == "meta") from error
+            found = forward_error(error, self.job.model, self.job.device.type == "meta")
+            if self.job.larger:
+                found.help = (
+                    "gradcli found no inputs that it takes; give them with --input or --batch"
+                )
+            raise found from error
 
     def loss(self, output: Any, batch: Batch) -> Objective:
         with self._autocast():

@@ -48,6 +48,9 @@ HINTS = {
     r"all tensors to be on the same device": (
         "only parameters, buffers and inputs are moved: register the tensor, or give it a `device=`"
     ),
+    r"You have to specify|must be (specified|provided)|You must specify": (
+        "the model takes ({arguments}): give what it asks for as --input NAME=SHAPE, or use --batch"
+    ),
     r"can't allocate memory|Cannot allocate memory": (
         "use a smaller input, or --device meta to check the structure alone"
     ),
@@ -82,5 +85,6 @@ def forward_error(error: BaseException, model: nn.Module, on_meta: bool) -> Grad
         )
     hint = next((hint for pattern, hint in HINTS.items() if re.search(pattern, text)), "")
     arguments = ", ".join(str(p.replace(annotation=p.empty)) for p in signature(model))
+    arguments = arguments if len(arguments) < 200 else ", ".join(p.name for p in signature(model))
     hint = hint.format(vocabulary=getattr(failing, "num_embeddings", "N"), arguments=arguments)
     return GradcliError(f"the forward pass raised {text}", hint, details)

@@ -44,7 +44,8 @@ def length(config: Any, wanted: int = TOKENS) -> int:
 def token_range(config: Any) -> tuple[int, int]:
     """The longest run of ids with no special token in it. Padding would zero gradients."""
     text = _text(config)
-    size = getattr(text, "vocab_size", None) or 256
+    sizes = (getattr(part, "vocab_size", None) for part in (text, *parts(config, "encoder")))
+    size = min(filter(None, sizes), default=256)
     named = (item for part in (config, text) for item in vars(part).items())
     special = [n for key, n in named if key.endswith(("_token_id", "_token_index"))]
     edges = sorted({-1, size, *(n for n in special if isinstance(n, int) and 0 <= n < size)})

@@ -72,6 +72,8 @@ def _texts(config: Any, names: set[str]) -> Iterator[Part]:
     yield lambda draw: {"input_ids": draw.tokens()}
     yield ended
     yield lambda draw: {"input_ids": draw.tokens(3, draw.length)}  # choices
+    if latents := setting(config, "latent_query_num"):
+        yield lambda draw: {"input_ids": draw.tokens(latents + draw.length)}
     if books := setting(config, "num_codebooks num_channels"):
         yield lambda draw: {"input_ids": draw.tokens(books, draw.length).flatten(0, 1)}
     if multiple := setting(config, "axial_pos_shape"):
@@ -122,6 +124,8 @@ def _images(config: Any, names: set[str]) -> Iterator[Part]:
 def _sounds(config: Any, names: set[str]) -> Iterator[Part]:
     get = partial(setting, config)
     key = "input_features" if "input_features" in names else "input_values"
+    if names >= {"input_features", "input_values"}:
+        yield from _sounds(config, names - {"input_features"})
     bins = "num_mel_bins input_feat_per_channel feature_projection_input_dim feature_size input_dim"
     width, frames = get(bins, *AUDIO), get("max_source_positions", *AUDIO)
     shapes: list[tuple[int, ...]]
@@ -133,6 +137,7 @@ def _sounds(config: Any, names: set[str]) -> Iterator[Part]:
             (width, AUDIO_FRAMES),
             (1, 2 * AUDIO_FRAMES, width),
         ]
+        shapes += [(AUDIO_FRAMES, stacked * width) for stacked in (2, 4)]
     waves = [(AUDIO_SAMPLES,), (get("audio_channels", *AUDIO, default=1), AUDIO_SAMPLES)]
     masks = [name for name in ("feature_attention_mask", "input_features_mask") if name in names]
 
@@ -140,7 +145,7 @@ def _sounds(config: Any, names: set[str]) -> Iterator[Part]:
         mask = draw.integers(1, 2, next((n for n in shape if n != width), shape[0]))
         return {key: draw.floats(*shape)} | dict.fromkeys(masks, mask)
 
-    return (partial(sound, shape) for shape in (*shapes, *waves * (key == "input_values")))
+    yield from (partial(sound, shape) for shape in (*shapes, *waves * (key == "input_values")))
 
 
 def _series(config: Any, names: set[str]) -> Iterator[Part]:
@@ -161,7 +166,17 @@ def _series(config: Any, names: set[str]) -> Iterator[Part]:
     )
 
 
+def _patches(config: Any, names: set[str]) -> Iterator[Part]:
+    def part(draw: Draw) -> Keywords:  # each starts with its row and its column
+        width = setting(config, "patch_embed_hidden_size", *VISION)
+        places = draw.integers(1, 5, 16, 2).to(draw.dtype)
+        return {"flattened_patches": torch.cat([places, draw.floats(16, width)], -1)}
+
+    yield part
+
+
 KINDS = {
+    "flattened_patches": _patches,
     "input_ids": _texts,
     "pixel_values pixel_values_videos": _images,
     "input_features input_values": _sounds,
@@ -171,12 +186,17 @@ KINDS = {
 
 def _companions(draw: Draw, given: Keywords) -> Keywords:
     """What follows from the main inputs. A model that does not name one is not given it."""
-    found: Keywords = {}
+    found: Keywords = {"use_cache": False}
+    if "pixel_values" in given and (latents := setting(draw.config, "latent_query_num")):
+        places = torch.arange(given["input_ids"].shape[1])
+        found["image_embeds_position_mask"] = (places < latents).expand(draw.batch, -1)
     if draw.config.is_encoder_decoder or "input_ids" not in given:
         found["decoder_input_ids"] = draw.tokens()
     if (ids := given.get("input_ids")) is not None:
         corners = draw.integers(0, 400, *ids.shape[1:], 2)
         found["attention_mask"] = torch.ones_like(ids)
+        found["qformer_input_ids"] = draw.integers(1, 50, 4)
+        found["lang_ids"] = draw.integers(0, 1)
         found["bbox"] = torch.cat([corners, corners + 100], -1)
     return found
 
@@ -235,7 +255,8 @@ class Inputs:
         given = _placeholders(draw, given, self.counts, self.names)
         companions = _companions(draw, given)
         if not self.can_run:
-            companions.pop("attention_mask", None)  # whose values would be read
+            companions.pop("attention_mask", None)  # with these two, values would be read
+            del companions["use_cache"]
         given |= {key: each for key, each in companions.items() if key in self.names}
         extras = (each for each in _extras(draw, given) if self.extras.issuperset(each))
         return given | {key: each for extra in list(extras) for key, each in extra.items()}
@@ -249,11 +270,14 @@ class Inputs:
         ]
         options = sorted(product(*map(enumerate, kinds)), key=_unlikeliness)
         choices = [tuple(part for _, part in option if part) for option in options]
-        for self.parts in islice(filter(None, choices), MOST_ATTEMPTS * self.can_run):  # noqa: B020
+        counts = []
+        for parts in islice(filter(None, choices), MOST_ATTEMPTS * self.can_run):
+            self.parts = parts
             if self._runs():
                 self._add_extras()
                 return True
-        self.parts, self.counts = choices[0], {}
+            counts.append(self.counts)
+        self.parts, self.counts = choices[0], next(iter(counts), {})
         if not self.can_run:  # only the model's main input is sure to be wanted
             main = self.model.main_input_name
             self.parts = (

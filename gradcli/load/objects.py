@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -72,14 +73,10 @@ def _kinds(factory: Any, parameter: inspect.Parameter) -> list[Any]:
     """The types that its annotation or its default allows."""
     annotation = parameter.annotation
     if isinstance(annotation, str):
-        function = (
-            factory if inspect.isfunction(factory) or is_dataclass(factory) else factory.__init__
-        )
+        home = getattr(factory, "__init__", None) if isinstance(factory, type) else factory
+        scope = getattr(sys.modules.get(factory.__module__), "__dict__", {})
         with suppress(Exception):  # a name may exist only for a type checker
-            scope = (
-                vars(inspect.getmodule(function)) if is_dataclass(factory) else function.__globals__
-            )
-            annotation = eval(annotation, dict(scope))
+            annotation = eval(annotation, scope | getattr(home, "__globals__", {}))
     is_union = type(annotation).__name__ in ("UnionType", "_UnionGenericAlias", "Union")
     listed = typing.get_args(annotation) if is_union else [annotation]
     return [*(typing.get_origin(each) or each for each in listed), type(parameter.default)]

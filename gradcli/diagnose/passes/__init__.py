@@ -10,6 +10,7 @@ from gradcli.diagnose.passes import (
     custom,
     cut_paths,
     dead_terms,
+    idle,
     leaks,
     missing,
     nonfinite,
@@ -39,7 +40,8 @@ RULES = (
 
 def diagnose(flow: Flow) -> list[Cause]:
     if flow.trace.failure is None:
-        return [found for rule in RULES for found in rule(flow)]
+        causes = [found for rule in RULES for found in rule(flow)]
+        return list(map(idle.by_design, causes)) if flow.trace.inputs_chosen else causes
     # The gradients are incomplete.
     misplaced = [found for found in registration.check(flow) if found.severity == "error"]
     crash = backward.explain(flow, flow.trace.failure)

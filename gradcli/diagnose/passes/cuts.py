@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from gradcli.diagnose.cause import Cause, Op, cause
 from gradcli.diagnose.passes.flow import Flow
 from gradcli.diagnose.passes.statements import enclosing
 from gradcli.facts import ops
-from gradcli.facts.stacks import Frame, Stack, site
+from gradcli.facts.stacks import Stack, site
 from gradcli.facts.trace import Value, reach
 
 PLAIN = {
@@ -26,15 +27,9 @@ def place_of(value: Value) -> Stack:
     if len(value.stack) > depth and value.stack[-depth:] == value.block:
         for called in reversed(value.stack[:-depth]):  # past the wrappers of other decorators
             for decorator in getattr(enclosing(called)[-1], "decorator_list", ()):
-                if any(word in ast.unparse(decorator) for word in ("grad", "inference")):
+                if re.search("no_?grad|inference|grad_enabled", ast.unparse(decorator)):
                     return (called._replace(line=decorator.lineno), *value.block)
-            if not _is_nested(called):
-                break
     return value.block
-
-
-def _is_nested(frame: Frame) -> bool:
-    return sum(isinstance(scope, ast.FunctionDef) for scope in enclosing(frame)) > 1
 
 
 def explain_cut(flow: Flow, cut: Value, starts: list[Value], it: str, code: str = "") -> Cause:

@@ -12,10 +12,14 @@ from gradcli.diagnose.passes.statements import enclosing
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Parameter
 
+ZERO_OPERANDS = {"zero.operand", "zero.named-operand", "zero.empty", "zero.padding"}
 
-def with_circumstance(flow: Flow, found: Cause, parameter: Parameter, home: str) -> Cause:
-    """`home` is the outermost module above the parameter of which nothing ran."""
+
+def with_circumstance(flow: Flow, found: Cause, parameter: Parameter) -> Cause:
     trace = flow.trace
+    busy = [each.name for each in trace.parameters if each.row.grad]
+    idle = (path for path, _ in parameter.homes if not any(n.startswith(f"{path}.") for n in busy))
+    home = next(idle, "")  # the outermost module above it of which nothing ran
     severity = "info" if trace.inputs_chosen else found.severity
     if _has_a_busy_sibling(flow, home) and any(map(flow.has_history, trace.escapes)):
         return found.plus("missing.not-routed", severity)
@@ -28,6 +32,14 @@ def with_circumstance(flow: Flow, found: Cause, parameter: Parameter, home: str)
     return found
 
 
+def by_design(found: Cause) -> Cause:
+    """Of a published model: a backbone computes more than each head reads, and so on."""
+    meant = found.code in ("dead-end", "no-grad") or not ZERO_OPERANDS.isdisjoint(found.reasons)
+    if meant and found.severity != "info" and found.stack and found.stack[0].library:
+        return found.plus("missing.published", "info")
+    return found
+
+
 def _has_a_busy_sibling(flow: Flow, home: str) -> bool:
     """One of a list of like modules, of which another has run."""
     stem = re.fullmatch(r"(.*?)\d+", home)
@@ -36,42 +48,39 @@ def _has_a_busy_sibling(flow: Flow, home: str) -> bool:
 
 
 def _guards(assigned: Stack, attribute: str) -> Iterator[str]:
-    """The arguments that decide, in the class around a line, whether it uses this attribute."""
-    classes = [
-        node
-        for frame in assigned[:1]
-        for node in enclosing(frame)
-        if isinstance(node, ast.ClassDef)
-    ]
-    for method in classes[-1].body if classes else ():
-        if isinstance(method, ast.FunctionDef) and method.name != "__init__":
-            arguments = {each.arg for each in ast.walk(method.args) if isinstance(each, ast.arg)}
-            tested = {name for test in _tests(method.body, attribute) for name in _names(test)}
-            for node in reversed([n for n in ast.walk(method) if isinstance(n, ast.Assign)]):
-                if any(not tested.isdisjoint(_names(target)) for target in node.targets):
-                    tested |= (
-                        set(_names(node.value))
-                        if isinstance(node.value, ast.Compare | ast.BoolOp)
-                        else set()
-                    )
-            yield from (tested & arguments) - {"self"}
+    """The variables that decide, in the class around a line, whether it uses this attribute."""
+    scopes = (node for frame in assigned[:1] for node in enclosing(frame))
+    classes = [node for node in scopes if isinstance(node, ast.ClassDef)]
+    methods = [n for c in classes[-1:] for n in c.body if isinstance(n, ast.FunctionDef)]
+    methods = [method for method in methods if method.name != "__init__"]
+    used = {attribute}
+    for _ in range(3):  # a method that uses it stands for it
+        used |= {each.name for each in methods if each.name != "forward" and _uses(each, used)}
+    for method in methods:
+        tested = {name for test in _tests(method.body, used) for name in _names(test)}
+        for node in reversed([n for n in ast.walk(method) if isinstance(n, ast.Assign)]):
+            targets = (name for target in node.targets for name in _names(target))
+            if isinstance(node.value, ast.Compare | ast.BoolOp) and not tested.isdisjoint(targets):
+                tested.update(_names(node.value))
+        given = {each.arg for each in ast.walk(method.args) if isinstance(each, ast.arg)}
+        bound = (n for n in ast.walk(method) if isinstance(n, ast.Name))
+        given |= {each.id for each in bound if isinstance(each.ctx, ast.Store)}
+        yield from (tested & given) - {"self"}
 
 
-def _tests(body: list[ast.stmt], attribute: str) -> Iterator[ast.expr]:
-    """Those around a use of the attribute, and those before it that may return."""
+def _tests(body: list[ast.stmt], used: set[str]) -> Iterator[ast.expr]:
+    """Those around a use of these attributes, and those before it that may return."""
     exits: list[ast.expr] = []
     for statement in body:
         branches = [n for n in ast.walk(statement) if isinstance(n, ast.If | ast.IfExp)]
-        if _uses(statement, attribute):
+        if _uses(statement, used):
             yield from exits
-            yield from (branch.test for branch in branches if _uses(branch, attribute))
+            yield from (branch.test for branch in branches if _uses(branch, used))
         exits += [b.test for b in branches if any(isinstance(n, ast.Return) for n in ast.walk(b))]
 
 
-def _uses(node: ast.AST, attribute: str) -> bool:
-    return any(
-        isinstance(each, ast.Attribute) and each.attr == attribute for each in ast.walk(node)
-    )
+def _uses(node: ast.AST, attributes: set[str]) -> bool:
+    return any(isinstance(n, ast.Attribute) and n.attr in attributes for n in ast.walk(node))
 
 
 def _names(node: ast.AST) -> Iterator[str]:

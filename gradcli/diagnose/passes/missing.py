@@ -53,8 +53,7 @@ def explain(flow: Flow, missing: list[Parameter]) -> Iterator[Cause]:
     for how, clue, parameters in groups.values():
         found = how(flow, parameters, clue).of(parameter.name for parameter in parameters)
         if how is _unused:
-            home = next((path for path, _ in parameters[0].homes if path not in alive), "")
-            found = with_circumstance(flow, found, parameters[0], home)
+            found = with_circumstance(flow, found, parameters[0])
         yield found if flow.trace.has_graph else found.plus("graphless.noted")
 
 
