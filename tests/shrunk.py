@@ -47,15 +47,19 @@ def _shrink(data, narrow, tokens):
                 for n in numpy.ravel(value).tolist()
             ]
             data[key] = ids if isinstance(value, list) else ids[0]
+        elif re.fullmatch(r"(image|video|audio)_token_(id|index)", key) and value is None:
+            data[key] = VOCABULARY // 2 + ord(key[0])
         elif key == "deepstack_visual_indexes":
             data[key] = [0]
         elif key == "num_experts_per_tok" and value is None:
             data[key] = 2
+        elif key in ("depth_coefficient", "width_coefficient"):
+            data[key] = 1.0
         elif type(value) is not int:
             continue
         elif "vocab_size" in key:
             data[key] = min(value, VOCABULARY)
-        elif key == "image_size" and value > 224:
+        elif key == "image_size" and value > 224 and "num_windows" not in was:
             patch = was.get("patch_size")
             data[key] = 16 * patch if type(patch) is int and patch > 4 else 128
         elif DEPTH.match(key):
@@ -64,7 +68,7 @@ def _shrink(data, narrow, tokens):
             data[key] = min(value, 64)
         elif EXPERTS.fullmatch(key) and value > 8:
             data[key] = 8
-        elif key in ("n_group", "topk_group", "first_k_dense_replace"):
+        elif key in ("n_group", "num_groups", "topk_group", "first_k_dense_replace"):
             data[key] = min(value, 1)
         elif re.fullmatch(r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts", key):
             data[key] = min(value, 2)
@@ -73,7 +77,16 @@ def _shrink(data, narrow, tokens):
         elif narrow and WIDTH.fullmatch(key):
             data[key] = value * 2 // max(heads, 2) if narrow == "heads" else min(value, narrow)
         elif narrow and (HEADS.fullmatch(key) or re.search(r"key_value_heads$|^n_groups$", key)):
-            data[key] = min(value, 2)
+            data[key] = min(value, 1 if key == "num_key_value_heads" and value < heads else 2)
+    rope, heads = data.get("rope_parameters"), data.get("num_attention_heads")
+    if isinstance(rope, dict) and re.match(
+        r"qwen2(_5)?_(vl|omni)|glm(4v|_image|_ocr)", data.get("model_type", "")
+    ):
+        size = data.get("head_dim") or data["hidden_size"] // heads  # its three axes must fill it
+        pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2
+        data["rope_parameters"] = rope | {
+            "mrope_section": [pairs - 2 * (pairs // 3), *[pairs // 3] * 2]
+        }
     layers = was.get("num_hidden_layers")
     for key, value in data.items():
         if isinstance(value, list) and isinstance(layers, int) and len(value) == layers > 4:

@@ -63,7 +63,8 @@ def test_the_bug_is_found_at_its_line(check, path):
     for place, found in zip(places, alarms):
         assert set(marks[place]) <= {*found["subjects"], f"@{found['step']}"}
     labels = re.findall(r"^(?:error|warning)\[", result.out + result.err, re.M)
-    assert len(labels) == len(alarms), "each is printed once"
+    live = len(alarms) * path.read_text().startswith('"""gradcli run')
+    assert len(alarms) <= len(labels) <= len(alarms) + live, "as it comes, and at the end"
 
 
 @programs("good.py")

@@ -30,6 +30,9 @@ PRINTS = {
     "check net.yaml": r"error\[detached\]",
     "check hf:distilbert": "passed: no findings; 16 parameters",
     "check hf:configs/llama-7b": "291 parameters, all ok",
+    "check configs/models/buggy.py": "this breaks `--expect trains=enc`",
+    "diff configs/models/port.py": "they part in forward",
+    "run --fail-fast": r"error\[non-finite\]",
     "run": r"error\[stale-gradient\]",
     "diff configs/sequence.yaml": "of 11 parameters: 11 changed",
     "diff before.json@0": "of 11 parameters: 11 changed",
@@ -92,6 +95,11 @@ def test_the_python_example_runs(capsys):
 def test_the_findings_page_is_the_catalogue():
     page = runpy.run_path(ROOT / "scripts/findings-page")["findings_page"]()
     assert (ROOT / "docs/findings.md").read_text() == page, "run scripts/findings-page"
+
+
+def test_the_flags_page_is_the_command_line():
+    page = runpy.run_path(ROOT / "scripts/flags-page")["flags_page"]()
+    assert (ROOT / "docs/flags.md").read_text() == page, "run scripts/flags-page"
 
 
 @pytest.mark.parametrize(

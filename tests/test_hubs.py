@@ -1,7 +1,9 @@
+import copy
 import sys
 from pathlib import Path
 
 import pytest
+import shrunk
 import transformers as hf
 
 TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -117,3 +119,65 @@ def test_timm(gradcli, monkeypatch):
     assert "`resnet18`" in gradcli("check timm:resnet81").err
     monkeypatch.setitem(sys.modules, "timm", None)
     assert "gradcli[timm]" in gradcli("check timm:resnet18").err
+
+
+FAMILIES = "bart detr dinov2 git gemma3_text llava longformer phimoe qwen2_vl segformer speech_to_text switch_transformers"
+
+
+@pytest.mark.parametrize("kind", FAMILIES.split())
+def test_each_family_runs_with_no_false_alarm(gradcli, kind):
+    next(shrunk.configs(kind, shrunk.classes()[kind])).save_pretrained("model")
+    result = gradcli("check hf:model --fail-on warning --format json")
+    assert result.status == 0, result.err[-500:] + str(result.out and result.json["findings"])
+    assert "own" in result.json["source"]["loss"]
+    assert ("pixel_values" in result.json["source"]["input"]) == (
+        kind in ("detr", "dinov2", "git", "llava", "qwen2_vl", "segformer")
+    )
+
+
+SMALL = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 16,
+}
+OTHERS = {
+    "BertForMultipleChoice": lambda: BERT,
+    "BertForPreTraining": lambda: BERT,
+    "Dinov2Model": lambda: hf.Dinov2Config(**VISION),
+    "ASTForAudioClassification": lambda: hf.ASTConfig(**SMALL, max_length=40, num_mel_bins=32),
+    "EncodecModel": lambda: hf.EncodecConfig(num_filters=4, hidden_size=8, codebook_size=8),
+    "BlipForConditionalGeneration": lambda: hf.BlipConfig(text_config=SMALL, vision_config=VISION),
+    "OwlViTModel": lambda: hf.OwlViTConfig(text_config=SMALL, vision_config=VISION),
+    "PatchTSTForPrediction": lambda: hf.PatchTSTConfig(d_model=16, num_hidden_layers=1),
+    "Gemma3ForConditionalGeneration": lambda: hf.Gemma3Config(
+        text_config=TEXT | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8},
+        vision_config=VISION | {"vision_use_head": False},
+        mm_tokens_per_image=4, image_token_index=49, boi_token_index=48, eoi_token_index=47,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_heads_need_no_input(gradcli, name):
+    config = copy.deepcopy(OTHERS[name]())
+    config.architectures = [name]
+    config.save_pretrained("model")
+    result = gradcli("check hf:model --format json")
+    assert result.status == 0, result.err[-500:] + str(result.out and result.json["findings"])
+    assert name == "EncodecModel" or "none" not in {row["status"] for row in result.rows().values()}
+
+
+def test_a_real_fault_of_a_published_model_stays(gradcli):
+    name = "SwiftFormerForImageClassification"
+    hf.SwiftFormerConfig(image_size=64, depths=[1] * 4, architectures=[name]).save_pretrained("m")
+    found = gradcli("check hf:m --format json").json["findings"][0]
+    assert (found["severity"], found["subjects"][0][-3:]) == ("warning", "w_g")
+
+
+def test_config_arguments(gradcli):
+    config = hf.Qwen2Config(**TEXT, intermediate_size=16, num_key_value_heads=2)
+    config.save_pretrained("model")
+    flags = "--arg dtype=bfloat16 --arg attn_implementation=eager --arg num_hidden_layers=3"
+    rows = gradcli(f"inspect hf:model {flags} --format json").rows()
+    assert rows["layers.2.mlp.up_proj.weight"]["dtype"] == "bfloat16"

@@ -190,3 +190,17 @@ def test_planted_spikes_are_counted_and_noise_is_not(random, planted):
 def test_jacobian_takes_one_pair(gradcli, net):
     result = gradcli("jacobian net.py --input 1x8 --wrt x --of hidden --of output")
     assert result.status == 2 and "--of is given 2 times" in result.err
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        ("F.cross_entropy(out, y)", "with every label ignored"),
+        ("F.cross_entropy(out, y, reduction='sum') / (y >= 0).sum()", "with every label ignored"),
+        ("F.ctc_loss(out[:, None].log_softmax(-1), torch.ones(1, 3), [2], [3])", "too short"),
+    ],
+)
+def test_the_help_fits_the_loss(gradcli, write, loss, words):
+    source = "F, out, y = nn.functional, nn.Linear(4, 3)(torch.ones(2, 4)), torch.full((2,), -100)"
+    write("train.py", f"{source}\n({loss}).backward()")
+    assert words in gradcli("run train.py").err

@@ -383,3 +383,23 @@ def test_a_late_nan_in_any_micro_batch_is_caught_at_its_step(gradcli, write, pas
     )
     assert gradcli("run --out r.json train.py").status == 1
     assert [(f["code"], f["step"]) for f in saved()["findings"]] == [("non-finite", 120)]
+
+
+def test_a_long_table_is_folded_and_the_finding_comes_last(gradcli, write):
+    source = """
+    body = nn.Sequential(*(nn.Linear(4, 4) for _ in range(40)))
+    model = nn.ModuleDict({"body": body, "idle": nn.Linear(4, 4)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(12):
+        optimizer.zero_grad()
+        x = torch.randn(4, 4)
+        sum(layer(x) * (1e-4 if i == 7 else 1) for i, layer in enumerate(body)).square().sum().backward()
+        optimizer.step()
+    """
+    write("train.py", source)
+    lines = gradcli("run --max-steps 11 train.py").err.splitlines()
+    rows = {line.split()[0]: line for line in lines if line.startswith(("body", "idle"))}
+    assert rows.keys() == {"body", "body.7.weight", "idle.weight", "idle.bias"}
+    assert "(79)" in rows["body"] and " low " in rows["body.7.weight"]
+    assert any(line.startswith("error[unused]") for line in lines[-12:])
+    assert gradcli("run --all --max-steps 2 train.py").err.count("\nbody.") == 80

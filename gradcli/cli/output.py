@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, TextIO
 
-from gradcli.cli.options import option
+from gradcli.cli.options import option, switch
 from gradcli.errors import GradcliError, suggest
 from gradcli.render import FORMATS, SUFFIXES, render
 from gradcli.render.view import ORDERS, View
@@ -44,7 +44,7 @@ class Destination:
                 )
 
     def save(self, result: Report | Comparison, view: View, dump: DumpWriter | None = None) -> None:
-        plain = replace(view, width=None, color=False, ascii=False, brief=False, printed=())
+        plain = replace(view, width=None, color=False, ascii=False, brief=False, every_row=True)
         errors = []
         for path in self.out or ():
             format = SUFFIXES[path.suffix.lower()]
@@ -80,6 +80,8 @@ class Rows:
     )
     depth: Annotated[int | None, option("N", "Group by the first N parts of a name.", min=1)] = None
 
+    all: Annotated[bool, switch("--all", "List every parameter of a training run.")] = False
+
     def view(self, fail_on: str) -> View:
         sort = self.sort and choice("--sort", self.sort, ORDERS)
         return View(
@@ -87,6 +89,7 @@ class Rows:
             sort,
             self.top,
             self.depth,
+            every_row=self.all,
             fail_on=choice("--fail-on", fail_on, FAILING),
         )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TextIO
@@ -47,10 +46,8 @@ class RunOutput:
         reports = [path for path in self.files if path.suffix.lower() == ".json"]
         Destination(self.format, reports).save(replace(report, complete=False), self.view)
 
-    def finish(
-        self, report: Report, shown: Collection[Hashable], error: GradcliError | None
-    ) -> int:
-        view = replace(self.view, printed=shown)
+    def finish(self, report: Report, error: GradcliError | None) -> int:
+        view = self.view
         kept = [] if report.steps or report.findings else [p for p in self.files if p.is_file()]
         report.skipped += [
             f"{path.name} was left as it is, since there is nothing to report" for path in kept

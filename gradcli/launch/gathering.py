@@ -15,7 +15,7 @@ from gradcli.report.findings import by_severity, identity
 from gradcli.report.model import Report
 from gradcli.report.ranks import merge
 
-INTERNAL = ("rank", "world", "replica", "printed", "unfinished")
+INTERNAL = ("rank", "world", "replica", "unfinished")
 """Keys of `source` that only travel between processes."""
 
 

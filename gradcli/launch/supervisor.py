@@ -7,7 +7,7 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,9 +42,7 @@ class Output(Protocol):
     def withdraw(self, number: int) -> None: ...
     def save(self, report: Report) -> None: ...
 
-    def finish(
-        self, report: Report, shown: Collection[Hashable], error: GradcliError | None
-    ) -> int:
+    def finish(self, report: Report, error: GradcliError | None) -> int:
         """Returns the exit status."""
 
 
@@ -198,8 +196,6 @@ class Supervisor:
                 report.skipped.append(error.message)
         if withdrawn := self.shown - set(map(identity, report.findings)):
             self.output.withdraw(len(withdrawn))
-        shown = (f for f in report.findings if not ("rank" in report.source and is_echo(f)))
-        report.source["printed"] = [str(key) for key in map(identity, shown) if key in self.shown]
         return report, unmatched
 
     def _finish(self, finished: bool) -> int:
@@ -219,7 +215,5 @@ class Supervisor:
             if not exchange.is_to_report(finished):
                 return int(self._failed_fast)  # torchrun ends the other ranks when one fails
             reports = exchange.gather(reports, patience)
-        printed = {key for each in reports for key in each.source.get("printed", ())}
         report = whole(reports, self.settings.spec.allow)
-        shown = [key for key in map(identity, report.findings) if str(key) in printed]
-        return self.output.finish(report, shown, unmatched or self._advice)
+        return self.output.finish(report, unmatched or self._advice)

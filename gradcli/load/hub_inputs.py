@@ -87,11 +87,9 @@ def _images(config: Any, names: set[str]) -> Iterator[Part]:
     channels = get("num_channels in_channels in_chans", *VISION, default=3)
     patch = _size(get("patch_size", *VISION, default=16))
 
-    def image(*before: int, size: tuple[int, ...] = size) -> Part:
+    def image(*before: int, size: tuple[int, ...] = size, told: bool = False) -> Part:
         def part(draw: Draw) -> Keywords:
-            sizes = (
-                {"image_sizes": torch.tensor([size] * draw.batch)} if "image_sizes" in names else {}
-            )
+            sizes = {"image_sizes": torch.tensor([size] * draw.batch)} if told else {}
             return {key: draw.floats(*before, channels, *size)} | sizes
 
         return part
@@ -112,7 +110,10 @@ def _images(config: Any, names: set[str]) -> Iterator[Part]:
         yield patches(channels, *patch)
     if frames := get("num_frames frames_per_clip", *VISION):
         yield image(frames)
-    yield from (image(), image(1), image(2), image(5), image(size=(256, 256)))
+    yield image()
+    if "image_sizes" in names:
+        yield from (image(*tiles, told=True) for tiles in ((), (2,), (3,), (5,)))
+    yield from (image(1), image(2), image(4), image(size=(256, 256)))
     if "spatial_shapes" in names:
         yield lambda draw: {
             key: draw.floats(16, channels * patch[0] * patch[1]),
@@ -191,11 +192,13 @@ def _companions(draw: Draw, given: Keywords) -> Keywords:
         places = torch.arange(given["input_ids"].shape[1])
         found["image_embeds_position_mask"] = (places < latents).expand(draw.batch, -1)
     if draw.config.is_encoder_decoder or "input_ids" not in given:
-        found["decoder_input_ids"] = draw.tokens()
+        books = getattr(getattr(draw.config, "decoder_config", None), "num_channels", None)
+        found["decoder_input_ids"] = draw.tokens(draw.length, *filter(None, [books]))
     if (ids := given.get("input_ids")) is not None:
         corners = draw.integers(0, 400, *ids.shape[1:], 2)
         found["attention_mask"] = torch.ones_like(ids)
         found["qformer_input_ids"] = draw.integers(1, 50, 4)
+        found["image_attention_mask"] = torch.ones_like(ids)[..., None]
         found["lang_ids"] = draw.integers(0, 1)
         found["bbox"] = torch.cat([corners, corners + 100], -1)
     return found
@@ -237,7 +240,8 @@ def _placeholders(draw: Draw, given: Keywords, counts: dict[str, int], names: se
 
 
 def _mark(config: Any, kind: str) -> Any:
-    return setting(config, f"{kind}_token_id {kind}_token_index", "none")
+    kinds = [kind, "video"] if kind == "image" else [kind]
+    return setting(config, " ".join(f"{k}_token_id {k}_token_index" for k in kinds), "none")
 
 
 class Inputs:

@@ -8,11 +8,11 @@ from typing import Any
 
 from gradcli.errors import count, shape_text
 from gradcli.render import curve, outline, terms, updates, words
+from gradcli.render.folding import far_from_peers, folded
 from gradcli.render.terminal import Cell, Page, level, log_span, sparkline
-from gradcli.render.view import View
+from gradcli.render.view import View, merged
 from gradcli.report.comparison import Change, Comparison
-from gradcli.report.findings import identity
-from gradcli.report.model import Finding, Location, Report, TensorRow
+from gradcli.report.model import Finding, Location, Report, TensorRow, total_norm
 
 BAR_WIDTH = 8
 TREND_WIDTH = 8
@@ -47,9 +47,8 @@ def report(result: Report, view: View) -> str:
             _values(page, result)
             terms.add_to(page, result)
     for found in result.findings:
-        if identity(found) not in view.printed:
-            page.gap()
-            add_finding(page, found)
+        page.gap()
+        add_finding(page, found)
     page.gap()
     for note in result.skipped:
         page.paragraph(("skipped: ", "dim"), note)
@@ -89,25 +88,31 @@ def _parameters(page: Page, result: Report) -> None:
             page.gap()
             page.line("no parameter matches the filter")
         return
-    history = [
-        {row.name: row.norm for row in view.grouped(step.parameters)}
-        for step in result.applied_steps
-    ]
-    span = log_span((row.grad.rms for row in rows if row.grad), least=3)
+    history = [{row.name: row for row in view.grouped(s.parameters)} for s in result.applied_steps]
     paces = {} if view.depth else updates.paces(result)
+    marks = {name: pace.remark for name, pace in paces.items() if pace.remark}
+    marks |= {} if view.depth else far_from_peers(result.applied_steps[-1].parameters)
+    chosen = view.every_row or view.globs or view.sort or view.top or view.depth
+    folds = result.source.get("command") in ("run", "record") and not chosen
+    shown = folded(rows, marks) if folds else [(row.name, [row.name]) for row in rows]
+    span = log_span((row.grad.rms for row in rows if row.grad), least=3)
     body: list[list[Cell]] = []
-    for row in rows:
+    for name, members in shown:
+        parts = [history[-1][member] for member in members]
+        row = parts[0] if len(parts) == 1 else merged(name, parts)
         *figures, status = words.cells(row)
+        figures[1] = figures[1] if len(parts) == 1 else f"({len(parts)})"
         rms = row.grad.rms if row.grad else None
         if len(history) > 1:
-            picture = sparkline([norms.get(row.name) for norms in history], TREND_WIDTH)
+            picture = sparkline(
+                [total_norm(filter(None, map(step.get, members))) for step in history], TREND_WIDTH
+            )
         else:
             picture = "▇" * (1 + level(rms, span, BAR_WIDTH)) if rms and math.isfinite(rms) else ""
-        mark = status, STYLES[status]
+        remark = marks.get(row.name) if status == "ok" else None
+        mark = (remark, "yellow") if remark else (status, STYLES[status])
         if paces:
-            pace = paces.get(row.name, updates.Pace())
-            figures += pace.cells
-            mark = (pace.remark, "yellow") if pace.remark and status == "ok" else mark
+            figures += updates.typical([paces[each] for each in members if each in paces]).cells
         body.append([*figures, mark, (picture, "cyan")])
     titles = [*words.COLUMNS[:-1], *updates.COLUMNS * bool(paces), "status"]
     titles.append("trend" if len(history) > 1 else "log rms")
@@ -117,6 +122,8 @@ def _parameters(page: Page, result: Report) -> None:
     if paces and view.width and view.width < WIDE:  # no room for the RMS
         titles, body = [*titles[:3], *titles[4:]], [[*row[:3], *row[4:]] for row in body]
     page.table(titles, body, right=range(2, len(titles) - 2))
+    if len(shown) < len(rows):
+        page.line(("(N) stands for N parameters of a module; --all lists them", "dim"))
     for tie in words.ties(rows):
         page.paragraph(("tied: ", "dim"), tie)
     if any(row.shard and row.grad for row in rows):

@@ -47,6 +47,13 @@ def paces(report: Report) -> dict[str, Pace]:
     return found
 
 
+def typical(members: list[Pace]) -> Pace:
+    """The one in the middle."""
+    return (
+        sorted(members, key=lambda pace: pace.ratio or 0)[len(members) // 2] if members else Pace()
+    )
+
+
 def wide_cells(found: dict[str, Pace], row: ParameterRow) -> list[str]:
     """Empty where the report has no update."""
     pace = found.get(row.name, Pace())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradcli.report.comparison import Change
@@ -42,7 +42,7 @@ class View:
     top: int | None = None
     depth: int | None = None
     brief: bool = False  # findings and verdict only
-    printed: Collection[object] = ()  # the identities of findings that were shown as they came
+    every_row: bool = False  # or else a long table of a training run is folded
     fail_on: str = "error"
     width: int | None = None  # None leaves tables as wide as they need
     color: bool = False
@@ -58,7 +58,7 @@ class View:
         groups = defaultdict(list)
         for row in rows:
             groups[".".join(row.name.split(".")[: self.depth])].append(row)
-        return [_merged(name, members) for name, members in groups.items()]
+        return [merged(name, members) for name, members in groups.items()]
 
     def rows(self, rows: list[ParameterRow]) -> list[ParameterRow]:
         rows = self.grouped(rows)
@@ -70,7 +70,7 @@ class View:
         return [row for row in rows if not self.globs or matches(row.name, self.globs)][: self.top]
 
 
-def _merged(name: str, members: list[ParameterRow]) -> ParameterRow:
+def merged(name: str, members: list[ParameterRow]) -> ParameterRow:
     if len(members) == 1 and members[0].name == name:
         return members[0]
     size = [sum(math.prod(row.shape) for row in members)]

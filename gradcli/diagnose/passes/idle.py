@@ -34,7 +34,11 @@ def with_circumstance(flow: Flow, found: Cause, parameter: Parameter) -> Cause:
 
 def by_design(found: Cause) -> Cause:
     """Of a published model: a backbone computes more than each head reads, and so on."""
-    meant = found.code in ("dead-end", "no-grad") or not ZERO_OPERANDS.isdisjoint(found.reasons)
+    meant = found.code in (
+        "dead-end",
+        "no-grad",
+        "non-differentiable",
+    ) or not ZERO_OPERANDS.isdisjoint(found.reasons)
     if meant and found.severity != "info" and found.stack and found.stack[0].library:
         return found.plus("missing.published", "info")
     return found

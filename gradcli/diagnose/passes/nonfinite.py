@@ -185,6 +185,8 @@ def _in_forward(found: Cause, value: Value) -> Cause:
     assert value.health
     operands = [source.health for source in value.sources if source.health]
     first = operands[0] if operands else None
+    if value.kind == "div" and value.health.nans and first and first.zero and _is_of_labels(value):
+        return found.plus("nonfinite.all-ignored")
     if value.hazard:
         return found.plus("nonfinite.hazard", hazard=value.hazard)
     if value.kind in ops.PLACEHOLDERS:
@@ -203,6 +205,12 @@ def _in_forward(found: Cause, value: Value) -> Cause:
     if value.health.infs and (largest := _largest(operands)):
         return found.plus("nonfinite.overflow", largest=largest)
     return found
+
+
+def _is_of_labels(quotient: Value) -> bool:
+    """A loss that is summed, and then divided by a count."""
+    summed = reach(quotient.sources[:1], lambda v: v.sources[:1] * (v.kind in ops.SUMS))
+    return any(each.op in ("cross_entropy", "nll_loss") for each in summed)
 
 
 def _largest(operands: list[Health]) -> float:
