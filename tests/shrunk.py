@@ -79,8 +79,10 @@ def _shrink(data, narrow, tokens):
         elif narrow and (HEADS.fullmatch(key) or re.search(r"key_value_heads$|^n_groups$", key)):
             data[key] = min(value, 1 if key == "num_key_value_heads" and value < heads else 2)
     rope, heads = data.get("rope_parameters"), data.get("num_attention_heads")
-    if isinstance(rope, dict) and re.match(
-        r"qwen2(_5)?_(vl|omni)|glm(4v|_image|_ocr)", data.get("model_type", "")
+    if (
+        heads
+        and isinstance(rope, dict)
+        and re.match(r"qwen2(_5)?_(vl|omni)|glm(4v|_image|_ocr)", data.get("model_type", ""))
     ):
         size = data.get("head_dim") or data["hidden_size"] // heads  # its three axes must fill it
         pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2

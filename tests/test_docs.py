@@ -30,7 +30,7 @@ PRINTS = {
     "check net.yaml": r"error\[detached\]",
     "check hf:distilbert": "passed: no findings; 16 parameters",
     "check hf:configs/llama-7b": "291 parameters, all ok",
-    "check configs/models/buggy.py": "this breaks `--expect trains=enc`",
+    "check configs/models/buggy.py": r"error\[detached\]",
     "diff configs/models/port.py": "they part in forward",
     "run --fail-fast": r"error\[non-finite\]",
     "run": r"error\[stale-gradient\]",

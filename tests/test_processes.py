@@ -96,7 +96,7 @@ def test_the_report_survives_a_signal(gradcli, write, number):
         """,
     )
     result = run(*GRADCLI, "run", "--out", "r.json", "train.py")
-    assert result.returncode == -number and result.stderr.count("[stale-gradient]") == 1
+    assert result.returncode == -number and result.stderr.count("[stale-gradient]") == 2
     shown = gradcli("show r.json").out
     assert "[stale-gradient]" in shown and ("still running" in shown) == (number == signal.SIGKILL)
 

@@ -156,7 +156,7 @@ def test_expectations_get_one_verdict_from_a_pass_and_from_a_loop(expect, failur
 
 @pytest.mark.parametrize(
     ("expect", "message"),
-    [("trains=haed.*", "matches no parameter"), ("train=head", "trains=GLOB or frozen=GLOB")],
+    [("trains=haed.*", "matches no parameter"), ("train=head", "trains=GLOB, frozen=GLOB")],
 )
 def test_a_bad_expectation_exits_2(gradcli, net, write, expect, message):
     write("train.py", "from net import Net\nNet()(torch.randn(2, 8)).sum().backward()")
