@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcli.diagnose.spikes import Spikes
+from gradcli.loop.routine import Routine
 
 LOOP = """
 import random
@@ -204,3 +205,47 @@ def test_the_help_fits_the_loss(gradcli, write, loss, words):
     source = "F, out, y = nn.functional, nn.Linear(4, 3)(torch.ones(2, 4)), torch.full((2,), -100)"
     write("train.py", f"{source}\n({loss}).backward()")
     assert words in gradcli("run train.py").err
+
+
+ROUTINE = """
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+for step in range(150):
+    x, y = torch.randn(8, 4), torch.randn(8, 1)
+    optimizer.zero_grad()
+    if step == 77:
+        {event}
+    (model(x) - y).square().mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    scheduler.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "event", "codes"),
+    [
+        ("", "pass", []),
+        ("--max-steps 90 --trace-step 60", "pass", []),
+        ("", "y[2] = 1e4", ["spike"]),
+        ("--fail-fast", "x[2] = torch.nan", ["non-finite"]),
+        ("", "model[0].requires_grad_(False)", ["frozen"]),
+        ("", "model(x).sum().backward()", []),
+        ("", "model[2] = nn.Linear(4, 1)", ["not-in-optimizer", "unused"]),
+    ],
+)
+def test_passes_told_in_bulk_give_the_same_report(gradcli, write, monkeypatch, flags, event, codes):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
+    write("train.py", ROUTINE.format(event=event))
+    taken, takes = [], Routine.takes
+    monkeypatch.setattr(Routine, "takes", lambda *a: taken.append(takes(*a)) or taken[-1])
+    reports = []
+    for look_ahead in (40, 0):
+        monkeypatch.setattr("gradcli.drive.schedule.LOOK_AHEAD", look_ahead)
+        gradcli(f"run --out r.json {flags} train.py")
+        reports.append(json.loads(Path("r.json").read_text()))
+    assert reports[0] == reports[1] and sum(taken) > 30
+    assert {found["code"] for found in reports[0]["findings"]} <= set(codes)
+    assert bool(reports[0]["findings"]) == bool(codes)

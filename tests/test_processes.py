@@ -80,7 +80,7 @@ if __name__ == "__main__":
     assert watched.stdout.startswith("1 ") and watched.stderr.count("passed") == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_the_report_survives_a_signal(gradcli, write, number):
     write(
         "train.py",
@@ -96,7 +96,8 @@ def test_the_report_survives_a_signal(gradcli, write, number):
         """,
     )
     result = run(*GRADCLI, "run", "--out", "r.json", "train.py")
-    assert result.returncode == -number and result.stderr.count("[stale-gradient]") == 2
+    assert result.returncode == -number
+    assert result.stderr.count("[stale-gradient]") == 1 + (number != signal.SIGKILL)
     shown = gradcli("show r.json").out
     assert "[stale-gradient]" in shown and ("still running" in shown) == (number == signal.SIGKILL)
 

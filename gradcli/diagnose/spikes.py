@@ -49,6 +49,11 @@ class Spikes:
             else None
         )
 
+    def harmless(self, steps: int) -> float:
+        """A norm that is no spike in any of the next steps, nor are a few like it together."""
+        staying = list(self._recent)[steps - WINDOW :] if steps < WINDOW else []
+        return max(staying, default=0.0) * ABOVE_HIGHEST / 2
+
     def would_lead(self, norm: float) -> bool:
         """Whether a step that ends with this norm becomes the main spike."""
         level = self._level_below(norm)

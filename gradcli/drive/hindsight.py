@@ -16,7 +16,7 @@ from gradcli.facts import events
 from gradcli.facts.stacks import shown_path
 from gradcli.facts.trace import Trace
 from gradcli.load.usercode import summary
-from gradcli.loop.intercept import BackwardCall
+from gradcli.loop.call import BackwardCall
 from gradcli.loop.observer import Observer
 from gradcli.replay.again import traced_again
 from gradcli.runtime import private
@@ -52,8 +52,8 @@ class Hindsight:
             self._step, self._earlier = self.timeline.step.number, next(iter(self._passes), None)
             self._passes.clear()
         self._scaler = call.scaler
-        if taped := self.observer.tape.take(call.roots, call.seeds):
-            self._passes.append(taped)
+        if call.taped:
+            self._passes.append(call.taped)
 
     def at_non_finite(self, event: events.Backward) -> None:
         """Before the timeline hears of it, and before any update has spoilt the weights."""

@@ -16,6 +16,7 @@ ELEMENTS_BUDGET = 50_000_000
 MEASURE_EVERY = 1000
 MEASURED_IN_A_ROW = 3  # it takes two updates and a backward to see a stale gradient
 MOST_EXTRA = 20
+LOOK_AHEAD = 40  # steps
 MOST_MEASURED_PASSES = 1000  # in one step, for a loop that never updates
 
 
@@ -72,3 +73,9 @@ class Schedule:
         sampled = step % MEASURE_EVERY < MEASURED_IN_A_ROW or step + 1 == self.max_steps
         wanted = sampled or step < self.traced_until or step in self.extra
         return wanted and passes < MOST_MEASURED_PASSES
+
+    def ordinary_after(self, step: int) -> int:
+        """How many of the next steps are sure to be neither traced nor measured."""
+        ahead = range(step + 1, step + 1 + LOOK_AHEAD)
+        special = (n for n in ahead if self.measures(n, 0) or self.traces(n) or n == self.max_steps)
+        return next(special, ahead.stop) - ahead.start

@@ -26,15 +26,16 @@ from gradcli.facts import events
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job
 from gradcli.load.losses import Loss
-from gradcli.loop.intercept import BackwardCall
+from gradcli.loop.call import BackwardCall
 from gradcli.loop.observer import Observer
 from gradcli.loop.registry import Member
 from gradcli.loop.retention import Retention
+from gradcli.loop.routine import Leeway
 from gradcli.replay.eager import eagerly
 from gradcli.replay.snapshot import Snapshot, rerun
 from gradcli.replay.verify import verify
 from gradcli.report.allow import Allowance, Expectation
-from gradcli.report.model import Report, TermRow
+from gradcli.report.model import Finding, Report, TermRow
 from gradcli.runtime import private
 from gradcli.runtime.boundary import outermost
 from gradcli.spec.model import Spec
@@ -85,6 +86,14 @@ class Training:
 
     def traces(self) -> bool:
         return self.schedule.traces(self.timeline.step.number)
+
+    def leeway(self) -> Leeway:
+        timeline = self.timeline
+        busy = timeline.distributed or timeline.lapses.since or timeline.faults.spoilt
+        if busy or self._copied_for:
+            return Leeway()
+        passes = self.schedule.ordinary_after(timeline.step.number)
+        return Leeway(passes, timeline.spikes.harmless(passes + 1))
 
     def backward_comes(self, call: BackwardCall, members: list[Member]) -> None:
         if retained := self._retention.look(call.roots, self.timeline.step.number):
@@ -171,11 +180,13 @@ class Training:
 
     def end(self, finished: bool, stopped: bool = False) -> None:
         """`finished` means that the loop ran to its end, or was `stopped` by gradcli."""
+        with self.recorder.tracer.guard:
+            self.observer.routine.end()
         self._note_movement()
         self.timeline.advance(events.End(finished, stopped, self.observer.last_look()))
         vague = (f for f in findings(self.timeline, ()) if f.code in VAGUE_IF_COMPILED)
-        if self.observer.compiled_call and any(found.severity != "info" for found in vague):
-            self._look_behind_compile(*self.observer.compiled_call)
+        if self.observer.compiled.first_call and any(found.severity != "info" for found in vague):
+            self._look_behind_compile(*self.observer.compiled.first_call)
 
     def _look_behind_compile(self, model: nn.Module, arguments: Any) -> None:
         """Now that the script cannot be disturbed, an eager pass shows what compiling hid."""
@@ -193,13 +204,18 @@ class Training:
         if trace:
             self.timeline.advance(events.Rerun(trace))
 
-    def report(self, source: dict[str, Any], allow: Sequence[Allowance], rerun: str) -> Report:
+    def findings(self, allow: Sequence[Allowance], rerun: str) -> list[Finding]:
         """At any moment of the run. `rerun` says how to trace step `{}`."""
-        timeline = self.timeline
+        self.observer.routine.end()
         rerun = "train in the main thread" if self.observer.in_thread else rerun
-        steps, found = timeline.steps(), findings(timeline, allow, rerun, self.expect)
-        if self.observer.compiled_call and not timeline.end:
-            found = [each for each in found if each.code not in VAGUE_IF_COMPILED]
+        found = findings(self.timeline, allow, rerun, self.expect)
+        if self.observer.compiled.first_call and not self.timeline.end:
+            return [each for each in found if each.code not in VAGUE_IF_COMPILED]
+        return found
+
+    def report(self, source: dict[str, Any], allow: Sequence[Allowance], rerun: str) -> Report:
+        found, timeline = self.findings(allow, rerun), self.timeline
+        steps = timeline.steps()
         counts = {
             "steps": timeline.step_count,
             "backward_passes": timeline.passes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 
@@ -65,7 +66,8 @@ METADATA = _names(
     "is_floating_point is_complex untyped_storage get_device __len__ "
     "__hash__ __reduce_ex__ __setstate__ __array_wrap__ backward shape dtype "
     "device ndim layout grad_fn is_leaf is_cuda is_cpu is_sparse is_nested is_meta requires_grad "
-    "_base _version _has_compatible_shallow_copy_type _parse_to"
+    "_base _version _has_compatible_shallow_copy_type _parse_to "
+    "_record_function_enter_new _record_function_exit"
 )
 """Carry no data onward."""
 
@@ -142,6 +144,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return name.partition(".")[0]
 
 
+@cache
 def writes_first_argument(name: str) -> bool:
     if name.startswith("__"):
         return name in ("__setitem__", "__ior__", "__iand__", "__ixor__", "__ipow__", "__imod__")

@@ -139,6 +139,12 @@ class Supervisor:
             self.training.observer.registry.adopt_existing()
         self._observers.enter_context(self.training.observing())
 
+    @property
+    def _rerun(self) -> str:
+        peers = self.exchange.peers if self.exchange else 0
+        launcher = f"torchrun --nproc-per-node {peers} -m " * bool(peers)
+        return f"run `{launcher}gradcli run --trace-step {{}} {self.settings.script.command}`"
+
     def _report(self) -> Report:
         command, exchange = self.settings.script.command, self.exchange
         source: dict[str, Any] = {
@@ -150,17 +156,20 @@ class Supervisor:
             skipped = ["the script never imported torch, so nothing was checked"]
             return Report(source, [], [], skipped, complete=False)
         peers = exchange.peers if exchange else 0
-        launcher = f"torchrun --nproc-per-node {peers} -m " * bool(peers)
-        rerun = f"run `{launcher}gradcli run --trace-step {{}} {command}`"
         if rank := self.training.observer.replicas.rank:
             source["rank"], source["world"] = rank
         elif exchange and peers:  # they share a launcher and no process group
             source["rank"], source["world"] = int(exchange.slot), peers
-        return self.training.report(source, self.settings.spec.allow, rerun)
+        return self.training.report(source, self.settings.spec.allow, self._rerun)
+
+    def _has_news(self) -> bool:
+        assert self.training
+        found = self.training.findings(self.settings.spec.allow, self._rerun)
+        return any(each.severity != "info" and identity(each) not in self.shown for each in found)
 
     def _progress(self, measured: bool) -> None:
         due = time.monotonic() >= self._next_save
-        if not measured and not due:
+        if not due and not (measured and self._has_news()):
             return
         report = self._report()
         ranks = [report.source["rank"]] if "rank" in report.source else []

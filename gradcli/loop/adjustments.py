@@ -68,7 +68,7 @@ class Adjustments:
         info = self.observer.registry.optimizers.get(scheduler.optimizer)
         name = type(scheduler).__name__
         adapts = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self.observer.listener.hear(events.Schedule(info, name, sites.loop_call(), adapts))
+        self.observer.hear(events.Schedule(info, name, sites.loop_call(), adapts))
 
     def _unscale(self, original: Any, /, scaler: Any, optimizer: Optimizer) -> None:
         if not (scaler.is_enabled() and self.observer.following):
@@ -81,7 +81,7 @@ class Adjustments:
     def _unscaled(self, optimizer: Optimizer) -> None:
         held = self.observer.registry.holdings(optimizer)
         self.observer.changes.look(held)
-        self.observer.listener.hear(events.Unscale(held.keys(), sites.loop_call()))
+        self.observer.hear(events.Unscale(held.keys(), sites.loop_call()))
 
     def _clip_norm(
         self, original: Any, /, parameters: Any, max_norm: Any, *a: Any, **k: Any
@@ -107,7 +107,7 @@ class Adjustments:
         return norm
 
     def _clipped(self, tensors: list[Tensor], limit: Any, by: str, norm: Any) -> None:
-        observer, hear = self.observer, self.observer.listener.hear
+        observer, hear = self.observer, self.observer.hear
         limit = float(limit) if isinstance(limit, int | float) or limit.is_cpu else None
         event = events.Clip(sites.loop_call(), by, limit, len(tensors))
         if observer.following:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, compress
 
 from torch import Tensor
 
 from gradcli.facts.events import Gap, Learnable, OptimizerInfo
-from gradcli.loop.intercept import BackwardCall
+from gradcli.loop.call import BackwardCall
 from gradcli.loop.registry import Registry
 from gradcli.runtime import private
 from gradcli.runtime.contents import read_norms, read_total
@@ -26,7 +26,7 @@ class FiniteCheck:
         self.unchecked = False
         self._losses: list[float] = []
         self._norms: list[list[float]] = []
-        self._passes = 0  # since the last update
+        self.passes = 0  # since the last update
         self._after: object = None  # the optimizer that made it
         self._usual: dict[object, int] = {}  # passes between each optimizer's update and the next
 
@@ -36,14 +36,14 @@ class FiniteCheck:
         self.fed, self._ever_fed = fed, (self._ever_fed | fed) & alive
 
     def count_pass(self) -> None:
-        self._passes += 1
+        self.passes += 1
 
     def count_update(self, optimizer: object) -> None:
-        if self._passes:
+        if self.passes:
             if len(self._usual) > 100:
                 self._usual.clear()
-            self._usual[self._after] = self._passes
-        self._after, self._passes = optimizer, 0
+            self._usual[self._after] = self.passes
+        self._after, self.passes = optimizer, 0
 
     def include(self, grads: Iterable[Tensor]) -> None:
         """Gradients that will be gone when backward returns."""
@@ -54,7 +54,7 @@ class FiniteCheck:
         readings, kept = self.readings, call.returned is None
         for root in call.roots:
             read_total(readings, root.detach(), self._losses.extend)
-        self.unchecked = may_wait and kept and self._passes < self._usual.get(self._after, 0)
+        self.unchecked = may_wait and kept and self.passes < self._usual.get(self._after, 0)
         if self.unchecked:
             return Gap(finite=False)
         if call.returned:
@@ -78,13 +78,24 @@ class FiniteCheck:
             self._ever_fed |= revived
         gap.idle = self._ever_fed - fed if kept else None
         if factor := scales[-1]:
-            squares: dict[OptimizerInfo | None, float] = {}
-            if loose:
-                squares[None] = sum(n / factor * n / factor for n in chain(*loose))
-            for learnable, norm in zip(having, norms):
-                owner = learnable.optimizers[0] if learnable.optimizers else None
-                if owner or not learnable.probed:
-                    squares[owner] = squares.get(owner, 0.0) + norm / factor * norm / factor
-            gap.squares = squares or {None: 0.0}
+            gap.squares = self.squares(having, norms, factor, list(chain(*loose)))
             gap.loss = loss / factor if call.roots and call.roots[0].numel() == 1 else None
         return gap
+
+    def squares(
+        self, of: list[Learnable], norms: list[float], factor: float, loose: Sequence[float] = ()
+    ) -> dict[OptimizerInfo | None, float]:
+        """By optimizer. `factor` is a GradScaler's, and `loose` gradients are in no `.grad`."""
+        squares: dict[OptimizerInfo | None, float] = {}
+        if loose:
+            squares[None] = sum(norm / factor * norm / factor for norm in loose)
+        for learnable, norm in zip(of, norms):
+            owner = learnable.optimizers[0] if learnable.optimizers else None
+            if owner or not learnable.probed:
+                squares[owner] = squares.get(owner, 0.0) + norm / factor * norm / factor
+        return squares or {None: 0.0}
+
+    def is_routine(self, call: BackwardCall) -> bool:
+        """An unscaled pass that is the only one of its update, as all before have been."""
+        plain = not (call.scaler or call.seeds or call.returned) and len(call.roots) == 1
+        return plain and self.passes == 1 and set(self._usual.values()) == {1}

@@ -12,8 +12,8 @@ from torch import Tensor
 from gradcli.facts import ops
 from gradcli.facts.events import Backward
 from gradcli.facts.trace import Trace, Value, differentiated, reach
+from gradcli.loop.call import BackwardCall
 from gradcli.loop.changes import stamp
-from gradcli.loop.intercept import BackwardCall
 from gradcli.loop.registry import Member, Registry
 from gradcli.report.model import GradStats
 from gradcli.runtime import private, sites

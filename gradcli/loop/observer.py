@@ -11,26 +11,27 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from gradcli.facts import events, ops
 from gradcli.facts.events import Learnable
 from gradcli.facts.stacks import Stack
 from gradcli.loop.adjustments import Adjustments
+from gradcli.loop.call import BackwardCall
 from gradcli.loop.changes import Changes
+from gradcli.loop.compiled import Compiled
 from gradcli.loop.finite import FiniteCheck
 from gradcli.loop.inputs import input_gradient
-from gradcli.loop.intercept import BackwardCall, Interceptor
+from gradcli.loop.intercept import Interceptor
 from gradcli.loop.measure import Before, Measurer
 from gradcli.loop.misuse import Misuse
 from gradcli.loop.movement import Movement
-from gradcli.loop.registry import Member, Registry, held_by
+from gradcli.loop.registry import Member, Registry
 from gradcli.loop.replicas import Replicas
-from gradcli.runtime import accelerator, nest, sites
+from gradcli.loop.routine import Leeway, Routine
+from gradcli.loop.updates import Updates
+from gradcli.runtime import accelerator
 from gradcli.runtime.contents import read_has_nan, read_total
-from gradcli.runtime.stats import measure
 from gradcli.trace import blindspots
 from gradcli.trace.recorder import Recorder
 from gradcli.trace.tape import Tape
@@ -53,6 +54,9 @@ class Listener(Protocol):
     def traces(self) -> bool:
         """After a backward pass: whether to trace the next forward pass."""
 
+    def leeway(self) -> Leeway:
+        """After a pass that was not measured."""
+
 
 class Observer:
     def __init__(self, recorder: Recorder, listener: Listener, model: nn.Module | None) -> None:
@@ -63,25 +67,22 @@ class Observer:
         self.changes = Changes(self.readings)
         self.checker = FiniteCheck(self.registry)
         self.troubles: dict[str, None] = {}  # of the device
-        self.misuse = Misuse(self.registry, listener.hear)
+        self.routine = Routine(self)
+        self.hear = self.routine.hear
+        self.misuse = Misuse(self.registry, self.hear)
         self.tape = Tape(recorder.tracer)
         self._taping = ExitStack()
         self.interceptor = Interceptor(self)
-        self.replicas = Replicas(self)
+        self.compiled, self.replicas = Compiled(self), Replicas(self)
+        self.updates = Updates(self)
         self.movement = Movement(self.readings)
         self.following = True  # the last backward pass was measured
-        self.compiled_call: tuple[nn.Module, Any] | None = None  # the first, with its arguments
         self.in_thread = False  # it trains in another thread than the traced one
         self._tracing = True
-        self._saw_backward = False
-        self._stepping: set[Learnable] | None = None  # what the running update has moved so far
+        self.saw_backward = False
         self._inputs_measured = 0
-        self._edited: dict[Learnable, Stack] = {}  # gradients, by hand, since the last backward
         self._finite = True  # the last backward pass was
         self._scaler: Any = None  # of the last backward pass
-        self._unapplied: set[Learnable] = set()  # fed by some backward since their last update
-        self._served: set[events.OptimizerInfo] | None = None  # stepped since the last backward
-        self._postponed: list[events.Event] = []  # what happened during backward
         self._thread = threading.get_ident()
         recorder.watcher.module_names = self.registry.paths_of
 
@@ -93,6 +94,7 @@ class Observer:
         self.recorder.begin(probed=True)
         with (
             self.interceptor.installed(),
+            self.updates.installed(),
             Adjustments(self).installed(),
             self.replicas.installed(),
             blindspots.covered_for(self.tape),
@@ -103,7 +105,7 @@ class Observer:
 
     def start_tape(self) -> None:
         """Not before it is needed: a script's set-up would only be slowed, and its data kept."""
-        wanted = not (self.tape.running or self.interceptor.in_compiled) and self.interceptor.active
+        wanted = not (self.tape.running or self.compiled.running) and self.interceptor.active
         if wanted and threading.get_ident() == self._thread:
             self._taping.enter_context(self.tape.recording())
 
@@ -126,7 +128,7 @@ class Observer:
         self.tape.stop()
 
     def retrace(self) -> None:
-        wanted = self._tracing and self.interceptor.active and not self.interceptor.in_compiled
+        wanted = self._tracing and self.interceptor.active and not self.compiled.running
         if wanted != self.recorder.on and threading.get_ident() == self._thread:
             self.recorder.switch(wanted)
 
@@ -143,21 +145,22 @@ class Observer:
 
     @property
     def _measuring(self) -> bool:
+        self.routine.end()
         return self.recorder.on or self.listener.measures()
 
     def look(self, among: Collection[Learnable] | None = None, call: Stack = ()) -> list[Learnable]:
         """Tell what has changed, after the `zero_grad` at `call` if any. Returns the rewritten."""
-        found, hear = self.changes.look(among), self.listener.hear
+        found, hear = self.changes.look(among), self.hear
         if found.gone:
             hear(events.Gone(found.gone))
         if found.rewritten:
-            self._edited |= dict.fromkeys(found.rewritten, self.misuse.last_touched)
+            self.updates.edited |= dict.fromkeys(found.rewritten, self.misuse.last_touched)
             hear(events.Rewrite(found.rewritten, stack=self.misuse.last_touched))
         if found.moved:
             written = (self.changes.seen[each].tensor() for each in found.moved)
-            hear(events.Write(found.moved, self._written_at(written), self._stepping is None))
-            if self._stepping is not None:
-                self._stepping.update(found.moved)
+            hear(events.Write(found.moved, self._written_at(written), self.updates.moved is None))
+            if self.updates.moved is not None:
+                self.updates.moved.update(found.moved)
         if call or found.cleared or (among is not None and len(found.gone) == len(among)):
             hear(events.Clear(found.cleared, call or self.misuse.last_touched, by_hand=not call))
         return found.rewritten
@@ -171,7 +174,7 @@ class Observer:
 
     @contextmanager
     def backward(self, call: BackwardCall) -> Iterator[None]:
-        before, self._saw_backward = None, True
+        before, self.saw_backward = None, True
         with self.recorder.tracer.guard:
             before = self._before_backward(call) if self.interceptor.active else None
         try:
@@ -187,17 +190,26 @@ class Observer:
             self.retrace()
             self.start_tape()
 
+    def after_routine(self, call: BackwardCall) -> None:
+        with self.recorder.tracer.guard:
+            if not (call.error or call.scaler) and self.routine.takes(call):
+                self.updates.served = set()
+                return
+        with self.interceptor.trainer, self.backward(call):
+            pass
+
     def _before_backward(self, call: BackwardCall) -> Before | None:
         before, feeds = None, set()
+        self.routine.end()
         if self.following:
             self.look()
-        elif self._served is None:
+        elif self.updates.served is None:
             self.look(self.changes.sample())
         if self._measuring:
             before = self._prepare(call)
             reached = filter(None, map(self.registry.learnables.get, before.leaves))
             feeds = {optimizer for learnable in reached for optimizer in learnable.optimizers}
-        self.listener.hear(events.BackwardStarts(feeds))
+        self.hear(events.BackwardStarts(feeds))
         self.listener.backward_starts(call)
         if not self._measuring:  # a new step may have begun
             return None
@@ -215,7 +227,7 @@ class Observer:
 
     def _after_backward(self, call: BackwardCall, before: Before | None) -> None:
         self.checker.count_pass()
-        self._scaler, self._edited = call.scaler, {}
+        self._scaler, self.updates.edited = call.scaler, {}
         event: events.Backward | events.Gap | None = None
         if call.error and (trouble := accelerator.trouble(call.error)):
             self.troubles[f"in a backward pass, {trouble.message}; {trouble.help}"] = None
@@ -228,20 +240,22 @@ class Observer:
             given = {m.learnable: m.tensor for m in before.members if m.tensor.is_leaf}
             self.changes.follow({each: t for each, t in given.items() if event.rows[each].grad})
             self.checker.note_fed({each for each, row in event.rows.items() if row.status == "ok"})
-            self._unapplied.update(each for each, row in event.rows.items() if row.grad)
+            self.updates.unapplied.update(each for each, row in event.rows.items() if row.grad)
             self._finite = all(row.status != "non-finite" for row in event.rows.values())
             self._finite &= math.isfinite(event.trace.loss or 0.0)
             self.misuse.backward_ended(event.trace if before.traced else None)
         if not (before and before.traced):
             self.measurer.lose_sight()
         self.measurer.used_up, self.following = False, before is not None
-        self._served = self._served and set()
-        self.listener.hear(event)
-        while self._postponed:
-            self.listener.hear(self._postponed.pop(0))
+        self.updates.served = self.updates.served and set()
+        self.hear(event)
+        while self.updates.postponed:
+            self.hear(self.updates.postponed.pop(0))
         self._tracing = self.listener.traces()
         if self.following or self._tracing:
             self.recorder.begin(probed=self._tracing, keep_leaves=True)
+        elif self.updates.served is not None and self.checker.is_routine(call):
+            self.routine.begin(self.listener.leeway())
 
     def _check(self, call: BackwardCall, may_wait: bool = True) -> events.Gap | None:
         """None if the pass must be measured after all."""
@@ -269,7 +283,7 @@ class Observer:
             self._inputs_measured += 1
             first = not self.changes.seen and self._inputs_measured <= MOST_INPUT_CALLS
             if lacking or first:
-                self.listener.hear(input_gradient(self.recorder, roots, wrt, grads))
+                self.hear(input_gradient(self.recorder, roots, wrt, grads))
 
     def is_junk(self, seed: Tensor) -> bool:
         """torch warms a graph up with uninitialised seeds, and throws the gradients away."""
@@ -280,109 +294,25 @@ class Observer:
         self.readings.fetch()
         return not math.isfinite(sum(sums))
 
-    def optimizer_given(self, optimizer: Optimizer, tensors: list[Tensor]) -> None:
-        info = self.registry.info_of(optimizer)
-        info.order = self.recorder.tracer.time
-        self.listener.hear(events.OptimizerMade(info))
-        for tensor in tensors:
-            if not tensor.is_leaf:
-                self.misuse.empty_read(tensor, sites.here())
+    def take_early(self, grads: dict[int, Tensor]) -> None:
+        """Gradients that an optimizer is about to use up, while backward still runs."""
+        self.measurer.used_up |= self._measuring
+        if self.measurer.used_up:
+            self.recorder.read_stats(grads)
+        else:
+            self.checker.include(grads.values())
 
-    def calls_compiled(self, model: Any, args: Any, kwargs: Any) -> None:
-        """Keep what it takes to run a compiled model again, eagerly, once the script is over."""
-        self.measurer.compiled = True
-        module = getattr(model, "__self__", model)
-        if not self.compiled_call and isinstance(module, nn.Module) and torch.is_grad_enabled():
-            copies = nest.mapped(lambda tensor: tensor.detach().clone(), (args, kwargs))
-            self.compiled_call = module, copies
-
-    def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
-        if isinstance(owner, Optimizer):
-            self.listener.hear(events.OptimizerMade(self.registry.info_of(owner)))
-        self.look(call=sites.loop_call())
-
-    def gradients_used(self, optimizer: Optimizer) -> None:
-        info = self.registry.info_of(optimizer)
-        if self.interceptor.in_backward:  # an optimizer per parameter, run from its hook
-            grads = {id(t): t.grad for t in held_by(optimizer) if t.grad is not None}
-            self.measurer.used_up |= self._measuring
-            if self.measurer.used_up:
-                self.recorder.read_stats(grads)
-            else:
-                self.checker.include(grads.values())
-            return
-        if not self._saw_backward and any(each.grad is not None for each in held_by(optimizer)):
-            self._take_as_backward()
-        elif self.checker.unchecked or (self._served and info in self._served):
-            self._check_late()
-        rates = {}
-        if self.following:
-            self.listener.hear(events.OptimizerMade(info))
-            held = self.registry.holdings(optimizer)
-            of_group: dict[int, list[float]] = {}
-            for number, group in enumerate(optimizer.param_groups):
-                rate = group.get("lr")
-                of_group[number] = [math.nan if rate is None or isinstance(rate, Tensor) else rate]
-                if isinstance(rate, Tensor):
-                    self.readings.add(rate.detach().view(()), partial(of_group.__setitem__, number))
-            self._note_assigned({each: tensor for each, (tensor, _) in held.items()}, self.look())
-            rates = {each: float(of_group[number][0]) for each, (_, number) in held.items()}
-        plain = (group.get("lr") for group in optimizer.param_groups)
-        known = rates.values() or [rate for rate in plain if isinstance(rate, int | float)]
-        highest = max((rate for rate in known if not math.isnan(rate)), default=None)
-        self.listener.hear(events.Apply(info, rates, highest))
-        self._stepping = self._stepping or set()
-        for learnable in rates.keys() & self._edited.keys():
-            self.movement.note_mask(learnable, held[learnable][0], self._edited[learnable])
-
-    def _take_as_backward(self) -> None:
+    def take_as_backward(self) -> None:
         """The script fills `.grad` itself, as from `torch.func.grad`."""
         with self.recorder.tracer.guard:
-            self.listener.hear(events.BackwardStarts())
+            self.hear(events.BackwardStarts())
             before = Before(self.registry.take(())) if self._measuring else None
             self._after_backward(BackwardCall([]), before)
 
-    def _check_late(self) -> None:
+    def check_late(self) -> None:
         """An update has come sooner than usual, or with gradients that no seen backward made."""
         with self.recorder.tracer.guard:
             call = BackwardCall([], self._scaler)
             if self._check(call, may_wait=False) is None:
-                self.listener.hear(events.BackwardStarts())
+                self.hear(events.BackwardStarts())
                 self._after_backward(call, Before(self.registry.take(())))
-
-    def _note_assigned(self, held: dict[Learnable, Tensor], rewritten: list[Learnable]) -> None:
-        """Gradients that no backward made, as when they are copied from another model."""
-        changed = (held.keys() - self.changes.seen.keys()).union(rewritten) - self._unapplied
-        grads = {each: t.grad for each, t in held.items() if each in changed and t.grad is not None}
-        if grads:
-            self.changes.follow({each: held[each] for each in grads})
-            stats = zip(grads, measure(list(grads.values()), self.recorder.watcher.values))
-            # Zeros are what `zero_grad` may have left.
-            self.listener.hear(
-                events.Rewrite(grads, {e: s for e, s in stats if s.status != "zero"})
-            )
-
-    def update_ends(self, optimizer: Optimizer, skipped: bool = False) -> None:
-        info = self.registry.info_of(optimizer)
-        event, moved, self._stepping = events.Update(info), self._stepping or set(), None
-        if skipped and self.checker.unchecked:
-            self._check_late()
-        if not self.interceptor.in_backward:
-            self.checker.count_update(info)
-        self._served = {*(self._served or ()), info}
-        if self.following or self.recorder.on:
-            event.stack, event.holds = sites.loop_call(), self.registry.holdings(optimizer).keys()
-            event.name = type(optimizer).__name__
-            event.stateful = any(map(_remembers, optimizer.state.values()))
-            self._unapplied.difference_update(event.holds)
-            if not (self.interceptor.in_backward or skipped):
-                event.moved = moved.union(self.changes.look(event.holds).moved)
-            for tensor in held_by(optimizer) if self.recorder.on else ():
-                self.recorder.tracer.note_write(tensor, "optimizer.step", event.stack)
-        (self._postponed.append if self.interceptor.in_backward else self.listener.hear)(event)
-
-
-def _remembers(state: Any) -> bool:
-    """Whether an optimizer keeps more of a parameter than a count of its steps."""
-    kept = state.items() if isinstance(state, dict) else ()
-    return any(isinstance(value, Tensor) and key != "step" for key, value in kept)

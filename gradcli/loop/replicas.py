@@ -16,7 +16,7 @@ from gradcli.facts.events import Learnable
 from gradcli.facts.replicas import Wrapping
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Overwrite
-from gradcli.loop.intercept import BackwardCall
+from gradcli.loop.call import BackwardCall
 from gradcli.runtime import private, sites
 from gradcli.runtime.contents import read_sketch, readable
 from gradcli.runtime.identity import IdentityMap

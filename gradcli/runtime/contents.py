@@ -133,11 +133,13 @@ def read_fingerprint(
 ) -> None:
     """A number that changes when any bit does. None for no tensor, and for one of zeros."""
     data = None if tensor is None else stored(private.local_part(tensor).detach())
-    if data is None or private.has_no_data(data) or (data.is_cpu and not data.any()):
+    if data is None or private.has_no_data(data):
         then(None)
         return
     flat = data.resolve_conj().contiguous().view(-1)
-    if not flat.is_cpu:
+    if flat.is_cpu and not (flat[:256].any() or flat.any()):
+        then(None)
+    elif not flat.is_cpu:
         sums = torch.stack(list(map(_weighted_sum, flat.split(PIECE)))).sum(dtype=torch.int32)
         figures = torch.cat([flat.any()[None], sums[None].view(torch.int16)])  # halves fit float32
         readings.add(figures, lambda found: then(hash(tuple(found)) if found[0] else None))

@@ -71,7 +71,8 @@ def locate(frame: FrameType | None = None) -> tuple[Stack, bool]:
     frame = frame or sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not _BOUNDARY:
         if (kind := owner(code.co_filename)) != "hidden":
-            found.append(Frame(code.co_filename, frame.f_lineno, code.co_name, kind == "library"))
+            place = code.co_filename, frame.f_lineno, code.co_name, kind == "library"
+            found.append(tuple.__new__(Frame, place))
         elif code is MODULE_CALL:
             in_call = True
         elif code is _RESUMED:

@@ -126,13 +126,15 @@ class Tape(TorchFunctionMode):
         """Call `run`, and keep nothing of what it does."""
         if self.inside or threading.get_ident() != self._thread:
             return run(*args, **kwargs)
-        self.inside, placed = True, self.placed
-        self.place(False)
+        self.inside, placed, self.placed = True, self.placed, False
+        if placed:
+            private.place_mode(self, False)
         try:
             return run(*args, **kwargs)
         finally:
             self.inside = not self.running
-            self.place(placed)
+            if placed:
+                self.place(True)
 
     def whole(self, function: Any, run: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call `run`, and keep it as one call of `function`."""
@@ -245,7 +247,9 @@ class Tape(TorchFunctionMode):
 
         try:
             call.args = [item if type(item) in _PLAIN else noted(item) for item in args]
-            call.kwargs = {k: v if type(v) in _PLAIN else noted(v) for k, v in kwargs.items()}
+            call.kwargs = dict(kwargs)
+            for key in () if _PLAIN.issuperset(map(type, kwargs.values())) else kwargs:
+                call.kwargs[key] = noted(kwargs[key])
         except Exception:  # a container of the user's own that refuses a copy
             return None
         call.stack, call.autocast = sites.here(), private.autocast_dtypes()

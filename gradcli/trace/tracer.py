@@ -91,7 +91,7 @@ class Tracer(TorchFunctionMode):
                 randomness.meet(generator)
             with private.unobserved():
                 operands = _tensors_in([*args, *kwargs.values()] if kwargs else args)
-                sources = [] if name in ops.GRAD_USES else [self.value_of(t) for t in operands]
+                sources = [] if name in ops.GRAD_USES else list(map(self.value_of, operands))
                 before = self.probes.before(name, args, operands) if self.probes else None
                 for listener in self.on_operands:
                     listener(name, operands)
@@ -155,13 +155,13 @@ class Tracer(TorchFunctionMode):
                 others = sources[len(written) + position :: len(written)]
             self._write(name, stack, tensor, others)
         for tensor in results:
-            if not any(tensor is operand for operand in operands):  # as `.to()` may return
+            if id(tensor) not in map(id, operands):  # as `.to()` may return
                 self.produce(name, tensor, sources, stack)
 
         if kwargs or len(args) != len(operands):
             arguments = (
                 tuple(map(_plain, args)),
-                {key: _plain(each) for key, each in kwargs.items()},
+                dict(zip(kwargs, map(_plain, kwargs.values()))) if kwargs else kwargs,
             )
             for value in self.values[first:]:
                 value.arguments = arguments
@@ -196,12 +196,13 @@ class Tracer(TorchFunctionMode):
         """Record that `op` made `tensor` from `sources`."""
         stack = self._here() if stack is None else stack
         value = self._new(op, stack, sources, tensor.requires_grad, _shape(tensor))
-        if not value.live or _is_leaf(tensor):
+        base = private.base(tensor)
+        if not value.live or (tensor.is_leaf if base is None else _is_leaf(tensor)):
             value.floating = nest.is_floating(tensor)
             value.parameter = isinstance(tensor, nn.Parameter)
-            value.leaf = value.parameter or (value.live and private.base(tensor) is None)
+            value.leaf = value.parameter or (value.live and base is None)
             self._classify(value, tensor)
-        if sources and (op in ops.ALIASES or private.base(tensor) is not None):
+        if sources and (op in ops.ALIASES or base is not None):
             self._share_memory(value, tensor, sources[0])
         self._bind(tensor, value)
         return value
@@ -393,7 +394,8 @@ def with_dropped_arguments(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Kw
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tensor.shape
+    lazy = type(tensor) is not Tensor and nn.parameter.is_lazy(tensor)
+    return () if lazy or tensor.is_nested else tensor.shape
 
 
 def _is_leaf(tensor: Tensor) -> bool:
@@ -419,6 +421,8 @@ def _plain(argument: Any) -> Any:
 def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:
     found = []
     for item in items:
+        if type(item) in _PLAIN:
+            continue
         if isinstance(item, Tensor):
             found.append(item)
         elif isinstance(item, list | tuple) and depth < 6:

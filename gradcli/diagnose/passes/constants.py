@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Literal
 
 from gradcli.diagnose.passes.flow import Flow
@@ -18,10 +19,10 @@ def made_constant(flow: Flow, term: Value) -> Value | None:
         [term], lambda v: () if v.time < flow.trace.start or flow.is_layer(v) else v.sources
     )
     known: dict[Value, tuple[Kind, Value]] = {}
-    for value in sorted(part, key=lambda each: each.time):
+    for value in sorted(part, key=attrgetter("time")):
         if kind := _born(flow, value):
             known[value] = kind, value
-        elif inherited := [known[source] for source in value.sources if source in known]:
+        elif inherited := known and [known[each] for each in value.sources if each in known]:
             kinds = [known[source][0] if source in known else None for source in value.sources]
             if kind := _passed_on(value, kinds):
                 known[value] = kind, inherited[0][1]

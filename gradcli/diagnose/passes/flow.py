@@ -19,6 +19,7 @@ from gradcli.facts.trace import (
 
 SUSPICION = {"detached": 0, "non-differentiable": 1, "no-grad": 2}
 """Of several cuts, the likeliest accident comes first. A `no_grad` block is usually meant."""
+NO_LAYERS = ops.BROADCASTS | ops.JOINS
 
 
 class Flow:
@@ -155,25 +156,26 @@ class Flow:
         return [value for value in reach(starts, onward) if value.cut and not value.parameter]
 
     @cached_property
-    def _from_weights(self) -> set[Value]:
-        found: set[Value] = set()
+    def _weights(self) -> set[Value]:
+        found = {value for value in self.parameter_of if value.leaf}
         for value in self.trace.values:
-            known = [source in found or self._is_learnt(source) for source in value.sources]
-            scalars = (not source.live and source.size == 1 for source in value.sources)
-            if any(known) and all(a or b for a, b in zip(known, scalars)):
-                found.add(value)
+            derived = False
+            for source in value.sources:
+                if source.parameter or source in found:
+                    derived = True
+                elif source.live or source.size != 1:
+                    break
+            else:
+                found.update([value] * derived)
         return found
-
-    def _is_learnt(self, value: Value) -> bool:
-        return value.parameter or (value.leaf and value in self.parameter_of)
 
     def is_weight(self, value: Value) -> bool:
         """A parameter, or what is computed from parameters alone, such as its transpose."""
-        return self._is_learnt(value) or value in self._from_weights
+        return value.parameter or value in self._weights
 
     def is_layer(self, value: Value) -> bool:
         """The result of applying weights to data, other than element by element."""
-        if value.size == 1 or value.kind in ops.BROADCASTS or value.kind in ops.JOINS:
+        if len(value.sources) < 2 or value.kind in NO_LAYERS or value.size == 1:
             return False
         return len(set(map(self.is_weight, value.sources))) == 2
 

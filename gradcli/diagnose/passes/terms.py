@@ -112,13 +112,11 @@ def _product(flow: Flow, value: Value, learnt: bool) -> list[Part] | None:
         fixed = not factor.live and (part.live or not flow.has_history(factor))
         if not (fixed or (learnt and flow.is_weight(factor) and not flow.is_weight(part))):
             continue
-        numbers = [
-            _inverse(n) if divides else n for n in factor.numbers or [math.nan] * factor.size
-        ]
-        if factor.size == 1:
-            return [(part, numbers[0])]
-        if part.kind in ops.JOINS and len(part.sources) == part.size == len(numbers):
-            return list(zip(part.sources, numbers))
+        joined = part.kind in ops.JOINS and len(part.sources) == part.size == factor.size
+        if factor.size == 1 or joined:
+            given = factor.numbers or [math.nan] * factor.size
+            numbers = map(_inverse, given) if divides else given
+            return list(zip([part] if factor.size == 1 else part.sources, numbers))
     return None
 
 

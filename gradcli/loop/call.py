@@ -1,0 +1,36 @@
+"""A backward pass, as the script has asked for it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gradcli.trace.tape import TapedPass
+
+
+@dataclass
+class BackwardCall:
+    """A call of `backward`, or of `autograd.grad` for the sake of training."""
+
+    roots: list[Tensor]
+    scaler: Any = None  # the GradScaler that has multiplied the loss
+    returned: dict[int, Tensor | None] | None = None  # by `autograd.grad`, per input's `id`
+    error: Exception | None = None
+    seeds: Sequence[Tensor] = ()
+    earlier_loss: float | None = None  # of an earlier pass of its step, if that was not finite
+    taped: TapedPass | None = None
+
+    @property
+    def has_graph(self) -> bool:
+        return all(root.requires_grad for root in self.roots)
+
+
+def listed(given: Any) -> list[Tensor]:
+    """torch takes one tensor, a sequence or a dict of them, and edges of the graph besides."""
+    if isinstance(given, Tensor):
+        return [given]
+    items = given.values() if isinstance(given, dict) else given
+    return [t for t in items if isinstance(t, Tensor)] if isinstance(items, Collection) else []
