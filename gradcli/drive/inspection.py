@@ -216,7 +216,8 @@ class Inspection:
                     self.dump.add(entry.name, number, as_array(entry.tensor.grad))
         if not trace.failure and not self.on_meta:
             self._differentiate_inputs(step, batch, before)
-        if self.recorder.annotator:
+        step.terms = trace.terms
+        if self.recorder.annotator and (not step.terms or any(row.note for row in step.terms)):
             step.terms = rerun(before, lambda: self.passes.terms(batch)) or []
         return step, trace
 

@@ -19,6 +19,7 @@ from gradcli.load.hints import forward_error
 from gradcli.load.job import Job
 from gradcli.load.losses import Objective
 from gradcli.load.python import Function
+from gradcli.replay.snapshot import left_as_found
 from gradcli.report.model import ParameterRow, TermRow
 from gradcli.runtime import accelerator, inventory, nest, private
 from gradcli.runtime.inventory import Entry
@@ -136,21 +137,32 @@ class Passes:
         return trace
 
     def terms(self, batch: Batch) -> list[TermRow]:
-        """A pass of its own, in which each term is differentiated apart."""
+        """A pass of its own, for terms that the real one could not have differentiated twice."""
         recorder, batch = self.recorder, self._fresh(batch)
         recorder.begin(probed=False)
         with recorder.tracing():
             output, inputs, outputs = self.traced_forward(batch)
-            with private.unobserved():
-                inputs |= {
-                    recorder.tracer.value_of(t): n for n, t in nest.tensors(batch.target, "target")
-                }
             objective = self.loss(output, batch)
-        trace = recorder.trace(objective.roots, None, [])
-        trace.inputs, trace.outputs = inputs, outputs
-        tensors = dict(self.job.model.named_buffers()) | {e.name: e.tensor for e in self.entries}
-        meter = TermMeter(recorder, in_replay=True)
-        return [] if objective.projected else meter.measure(trace, tensors, self.scale)
+        return self._terms(objective, batch, inputs, outputs, in_replay=True)
+
+    def _terms(
+        self,
+        objective: Objective,
+        batch: Batch,
+        inputs: dict[Value, str],
+        outputs: dict[Value, str],
+        in_replay: bool,
+    ) -> list[TermRow]:
+        if objective.projected:
+            return []
+        recorder, model = self.recorder, self.job.model
+        with private.unobserved(), left_as_found(model):  # a checkpoint's forward runs again
+            trace = recorder.trace(objective.roots, None, [])
+            targets = nest.tensors(batch.target, "target")
+            trace.inputs = inputs | {recorder.tracer.value_of(t): name for name, t in targets}
+            trace.outputs = outputs
+            tensors = dict(model.named_buffers()) | {e.name: e.tensor for e in self.entries}
+            return TermMeter(recorder, in_replay).measure(trace, tensors, self.scale)
 
     def scalar(self, batch: Batch) -> Tensor:
         """The loss alone, with no autocast."""
@@ -182,12 +194,15 @@ class Passes:
         recorder = self.recorder
         recorder.begin(probed)
         failure: Failure | None = None
+        terms: list[TermRow] = []
         with private.fake_mode() if self.fake else nullcontext(), recorder.tracing():
             output, inputs, outputs = self.traced_forward(batch)
             forward_end = recorder.tracer.time
             objective = self.loss(output, batch)
             del output
             recorder.watcher.require_matches()
+            if recorder.annotator and self.scale == self.job.spec.passes == 1:
+                terms = self._terms(objective, batch, inputs, outputs, in_replay=False)
             with recorder.backward(), self._measuring_early():
                 try:
                     backward(objective, self.scale, retain=recorder.tracer.reads_older_graph)
@@ -209,7 +224,7 @@ class Passes:
             trace.roots[0].sources = tuple(trace.escapes[-1:])
         if isinstance(self.job.model, Function):  # which cannot register what it uses
             trace.forward_end = 0
-        trace.failure, trace.projected = failure, objective.projected
+        trace.failure, trace.projected, trace.terms = failure, objective.projected, terms
         trace.has_graph = any(root.requires_grad for root in objective.roots)
         trace.training = self.job.model.training
         trace.left_out, trace.inputs_chosen = batch.left_out(self.job.model), bool(self.job.larger)

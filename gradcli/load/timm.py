@@ -27,6 +27,7 @@ def load(spec: Spec) -> Subject:
 
     channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
     size = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
+    size = spec.args.get("img_size", size)
     size = (size, size) if isinstance(size, int) else size
     image = TensorSpec(shape=(2, spec.args.get("in_chans", channels), *size))
     return Subject(model, spec.model, Inputs([image]))
