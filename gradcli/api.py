@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcli.drive.comparing import Request, diff_jobs
-from gradcli.drive.inspection import Inspection, collector_paused, recorder_for
+from gradcli.drive.inspection import Inspection
 from gradcli.drive.schedule import Schedule
 from gradcli.drive.training import Training
 from gradcli.errors import GradcliError, suggest
@@ -35,11 +35,12 @@ from gradcli.report.disk import write_text
 from gradcli.report.fault import fault_folder
 from gradcli.runtime import accelerator, nest
 from gradcli.runtime.boundary import outermost
+from gradcli.runtime.collector import collector_paused
 from gradcli.runtime.randomness import seed_everything
 from gradcli.spec.model import Spec
 from gradcli.spec.parse import parse_keywords
 from gradcli.spec.versus import parse_versus
-from gradcli.trace.recorder import Recorder
+from gradcli.trace.recorder import Recorder, recorder_for
 
 Allow = Sequence[str | Mapping[str, Any]]
 Expect = Allow | Mapping[str, Any]

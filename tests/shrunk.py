@@ -22,6 +22,16 @@ INNER = re.compile(
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|dim_feedforward|n_inner|d_inner|mlp_dim).*"
 )
 EXPERTS = re.compile(r"(num|n|moe_num)_(local_|routed_)?experts")
+UNUSABLE = {
+    "align": {"projection_dim": 320},
+    "inkling2_loop_text": {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
+    "lw_detr": {"projector_scale_factors": [1.0]},
+    "lw_detr_vit": {"image_size": 256},
+    "pp_ocrv6_small_det": {"layer_list_out_channels": [48, 96, 192, 384]},
+    "rf_detr_dinov2": {"image_size": 336},
+    "step3p7_text": {"sliding_window": 8},
+}
+"""Defaults with which no input runs, or that do not fit the rest once that is small."""
 VOCABULARY, MOST_PARAMETERS = 1000, 130_000_000
 
 
@@ -53,8 +63,14 @@ def _shrink(data, narrow, tokens):
             data[key] = [0]
         elif key == "num_experts_per_tok" and value is None:
             data[key] = 2
-        elif key in ("depth_coefficient", "width_coefficient"):
+        elif key == "depth_coefficient":
+            data[key] = 0.2
+        elif key == "width_coefficient":
             data[key] = 1.0
+        elif key == "initializer_range" and value:
+            data[key] = max(value, 0.02)  # at 1e-10, random weights give nothing but rounding
+        elif key in UNUSABLE.get(was.get("model_type"), ()):
+            data[key] = UNUSABLE[was["model_type"]][key]
         elif type(value) is not int:
             continue
         elif "vocab_size" in key:
@@ -68,7 +84,13 @@ def _shrink(data, narrow, tokens):
             data[key] = min(value, 64)
         elif EXPERTS.fullmatch(key) and value > 8:
             data[key] = 8
-        elif key in ("n_group", "num_groups", "topk_group", "first_k_dense_replace"):
+        elif key in (
+            "n_group",
+            "num_groups",
+            "num_expert_group",
+            "topk_group",
+            "first_k_dense_replace",
+        ):
             data[key] = min(value, 1)
         elif re.fullmatch(r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts", key):
             data[key] = min(value, 2)

@@ -181,3 +181,21 @@ def test_config_arguments(gradcli):
     flags = "--arg dtype=bfloat16 --arg attn_implementation=eager --arg num_hidden_layers=3"
     rows = gradcli(f"inspect hf:model {flags} --format json").rows()
     assert rows["layers.2.mlp.up_proj.weight"]["dtype"] == "bfloat16"
+
+
+def test_an_input_that_never_fits_is_named(gradcli, monkeypatch):
+    next(shrunk.configs("git", "GitForCausalLM")).save_pretrained("model")
+    assert not any("without" in n for n in gradcli("check hf:model --format json").json["skipped"])
+    monkeypatch.setattr("transformers.models.git.modeling_git.GitVisionModel.forward", None)
+    result = gradcli("check hf:model --format json")
+    assert any("without `pixel_values`" in note for note in result.json["skipped"])
+
+
+def test_a_loss_that_needs_a_package_says_so(gradcli, monkeypatch):
+    def loss(*args, **kwargs):
+        raise ImportError("\nIts matcher requires scipy. You can install it.")
+
+    monkeypatch.setattr(hf.ViTForImageClassification, "loss_function", loss)
+    hf.ViTConfig(**VISION, architectures=["ViTForImageClassification"]).save_pretrained("model")
+    report = gradcli("check hf:model --format json").json
+    assert "the model's own loss was not used: Its matcher requires scipy" in report["skipped"]

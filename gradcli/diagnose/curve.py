@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from itertools import groupby
 
 from gradcli.report.model import Point
 
 MOST_POINTS = 2000
+LEAD_UP = 5  # steps that are shown with a NaN
+
+
+class Curve:
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self.latest: deque[Point] = deque(maxlen=LEAD_UP)
+
+    def add(self, point: Point) -> None:
+        self.points.append(point)
+        self.latest.append(point)
+        if len(self.points) > 4 * MOST_POINTS:
+            self.points = thinned(self.points)
 
 
 def thinned(points: list[Point]) -> list[Point]:

@@ -296,6 +296,9 @@ zero:
   dropout:
     note: "{op} drops every element, at a `p` of {rate:g}"
     help: "`p` is the share to drop, not the share to keep"
+  left-out:
+    note: "{op} leaves out every element that comes from these parameters"
+    help: check its indices or its mask, or use a batch that exercises this part
   other:
     note: "{op} receives a gradient, and passes only zeros on to these parameters"
     help: check that the result of this op changes with what they produce

@@ -12,11 +12,12 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from gradcli.diagnose.clips import Clips
-from gradcli.diagnose.curve import MOST_POINTS, thinned
+from gradcli.diagnose.curve import Curve, thinned
 from gradcli.diagnose.faults import Faults
 from gradcli.diagnose.history import History, Moment, Share, Span, extend
 from gradcli.diagnose.inputs import Inputs
 from gradcli.diagnose.lapses import Lapses
+from gradcli.diagnose.misuses import MOST_LINES, Misuses
 from gradcli.diagnose.outline import Outline
 from gradcli.diagnose.passes import jump
 from gradcli.diagnose.replicas import Replicas
@@ -26,11 +27,10 @@ from gradcli.diagnose.updates import Updates
 from gradcli.diagnose.weighing import explain_again, weigh
 from gradcli.facts import events
 from gradcli.facts.events import Learnable, OptimizerInfo
-from gradcli.facts.stacks import Stack, site
+from gradcli.facts.stacks import Stack
 from gradcli.report.model import ParameterRow, Point, Step
 
-MOST_RETIRED, MOST_OPTIMIZERS, MOST_MISUSES = 5000, 1000, 20
-LEAD_UP = 5  # steps that are shown with a NaN
+MOST_RETIRED, MOST_OPTIMIZERS = 5000, 1000
 IDLE = ("none", "zero", "frozen")
 MOST_PERTURBED = 10  # passes before an optimizer's first step
 
@@ -46,18 +46,13 @@ class Timeline:
         self.updated_at: dict[OptimizerInfo, Stack] = {}
         self.faults = Faults()
         self.outline, self.clips, self.handling = Outline(), Clips(), Updates()
-        self.inputs = Inputs()
-        self._points: list[Point] = []
-        self._latest: deque[Point] = deque(maxlen=LEAD_UP)
+        self.inputs, self.misuses, self._curve = Inputs(), Misuses(), Curve()
         self.spikes, self.lapses = Spikes(), Lapses()
         self.replicas, self.distributed = Replicas(), False
-        self.self_seeded: dict[object, Moment] = {}
         self.retained: tuple[int, events.Retained] | None = None
         self.scale: list[Span] = []  # whether gradients vanish or explode
         self.wasted: deque[Share] = deque(maxlen=200)
         self.applied_as_made: set[Stack] = set()  # backward calls whose gradients went in unchanged
-        self.empty_reads: dict[object, tuple[int, events.EmptyRead]] = {}
-        self.bypasses: dict[object, tuple[int, events.Bypass]] = {}
         self.passes = self.traced_steps = self.scaler_skips = 0
         self.end: events.End | None = None
         self._last_round: set[OptimizerInfo] = set()
@@ -85,7 +80,7 @@ class Timeline:
     def curve(self) -> list[Point]:
         """Without the steps that a GradScaler skipped."""
         shown = self.step.passes and not self.step.overflowed
-        return thinned(self._points + ([self.step.point()] if shown else []))
+        return thinned(self._curve.points + ([self.step.point()] if shown else []))
 
     def advance(self, event: events.Event) -> None:
         step = self.step
@@ -104,6 +99,7 @@ class Timeline:
                 self._update(event)
             case events.Backward():
                 self._backward(event)
+                self.misuses.hear(event, step.number)
             case events.Clear(parameters, stack, by_hand):
                 step.ended = True
                 for history in self._known(parameters):
@@ -124,19 +120,16 @@ class Timeline:
                 self._rewrite(event)
             case events.Write(parameters):
                 self._write(parameters)
-            case events.Read(parameter, made):
-                if made:  # an empty read of it was only early
-                    self.empty_reads.pop(site(made), None)
+            case events.Read(parameter):
+                self.misuses.hear(event, step.number)
                 self._read(parameter)
             case events.Gone(parameters):
                 for history in self._known(parameters):
                     history.forget()
             case events.OptimizerMade(optimizer) if optimizer not in self.optimizers:
                 self._add(optimizer)
-            case events.EmptyRead():
-                self._empty_read(event)
-            case events.Bypass() if len(self.bypasses) < MOST_MISUSES:
-                self.bypasses.setdefault(site(event.stack), (step.number, event))
+            case events.EmptyRead() | events.Bypass():
+                self.misuses.hear(event, step.number)
             case events.Retry(names, larger_batch):
                 for history in map(self.named.__getitem__, names):
                     history.skipped_at_random = True
@@ -220,7 +213,7 @@ class Timeline:
     def _backward(self, event: events.Backward) -> None:
         self._count_pass(event.kept)
         rows = {self._history(learnable, row): row for learnable, row in event.rows.items()}
-        weigh(event, rows, self.step, self.faults, list(self._latest))
+        weigh(event, rows, self.step, self.faults, list(self._curve.latest))
         if event.kept and not self.step.overflowed:
             idle = (h.of for h, row in rows.items() if h.passes and row.status in IDLE)
             self.lapses.see(list(idle), self.step.number)
@@ -236,8 +229,6 @@ class Timeline:
         share.unseen = share.used
         self.clips.settle(set(fed) if event.kept else ())
         self.clips.scale = event.scale
-        if event.self_seeded and len(self.self_seeded) < MOST_MISUSES:
-            self.self_seeded.setdefault(site(event.stack), made)
         for history in fed:
             history.receive(
                 share if history.of.optimizers else Share(made, [], 0, True, unseen=True),
@@ -268,12 +259,6 @@ class Timeline:
         for history in self._known(filter(None, [parameter])):
             for share in history.pending:
                 share.read = True
-
-    def _empty_read(self, event: events.EmptyRead) -> None:
-        key = site(event.value.stack)
-        earlier = self.empty_reads.get(key)
-        if (earlier is None or earlier[1].after is None) and len(self.empty_reads) < MOST_MISUSES:
-            self.empty_reads[key] = self.step.number, event
 
     def _write(self, parameters: Iterable[Learnable]) -> None:
         for history in self._known(parameters):
@@ -316,7 +301,7 @@ class Timeline:
                 history.stale = history.carried = None
             if history in self.step.latest and not math.isnan(rate := event.rates[history.of]):
                 self.step.latest[history].row.lr = rate
-            if not history.rewritten and len(self.applied_as_made) < MOST_MISUSES:
+            if not history.rewritten and len(self.applied_as_made) < MOST_LINES:
                 self.applied_as_made.update(share.made.stack for share in history.pending)
             history.optimize(event.rates[history.of])
 
@@ -345,8 +330,7 @@ class Timeline:
         if not self._training and self.step.number:
             self.step.number = self.traced_steps = 0
             self.record.steps.clear()
-            self._points.clear()
-            self._latest.clear()
+            self._curve = Curve()
             self.outline.restart()
             self.scale.clear()
             self.faults.restart()
@@ -360,11 +344,8 @@ class Timeline:
         ended = self.step
         self.outline.step_ends()
         if not ended.overflowed:
-            self._points.append(point := ended.point())
-            self._latest.append(point)
+            self._curve.add(point := ended.point())
             self._see_norm(point)
-        if len(self._points) > 4 * MOST_POINTS:
-            self._points = thinned(self._points)
         if ended.latest or ended.traced:
             self._close()
         if step := ended.record():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradcli.diagnose.parting import parting
-from gradcli.drive.inspection import Progress, collector_paused, loaded
+from gradcli.drive.loading import Progress, loaded
 from gradcli.drive.variant import Outcome, Variant
 from gradcli.errors import GradcliError
 from gradcli.load.batches import Batch
@@ -26,6 +26,7 @@ from gradcli.report.model import Report, Step
 from gradcli.report.tolerance import Tolerance
 from gradcli.runtime import accelerator
 from gradcli.runtime.boundary import outermost
+from gradcli.runtime.collector import collector_paused
 from gradcli.runtime.stats import as_array
 from gradcli.spec.model import Spec
 from gradcli.spec.versus import Versus

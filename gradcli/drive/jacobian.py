@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradcli.drive.inspection import Progress, loaded, recorder_for
+from gradcli.drive.loading import Progress, loaded
 from gradcli.drive.passes import Passes
 from gradcli.errors import GradcliError, listing, shape_text, suggest
 from gradcli.facts.trace import Watched
@@ -21,6 +21,7 @@ from gradcli.report.names import joined
 from gradcli.runtime import nest, private
 from gradcli.runtime.boundary import outermost
 from gradcli.spec.model import Spec
+from gradcli.trace.recorder import recorder_for
 
 MAX_ELEMENTS = 100_000_000
 MAX_ROWS = 100_000  # each takes a backward pass

@@ -95,6 +95,8 @@ CASTS = _names("to type type_as setitem")
 RESHAPES = _names("unsqueeze squeeze flatten getitem view reshape t T mT transpose permute")
 JOINS = _names("cat concat concatenate stack hstack vstack setitem")
 LOOKUPS = _names("getitem embedding embedding_bag gather index_select")
+PICKS = LOOKUPS | JOINS | _names("split chunk unbind narrow select where masked_fill triu tril")
+"""Hand on some elements as they are, and drop the others."""
 WITH_INDICES = _names("max min topk sort median kthvalue mode")
 RECURRENT = _names("rnn_tanh rnn_relu lstm gru")
 SPREADS = _names("std var std_mean var_mean")

@@ -124,9 +124,9 @@ class Supervisor:
         return True
 
     def _observe(self) -> None:
-        from gradcli.drive.inspection import recorder_for
         from gradcli.drive.training import Training
         from gradcli.runtime import sites
+        from gradcli.trace.recorder import recorder_for
 
         given = self.settings
         sites.claim(given.script.file)

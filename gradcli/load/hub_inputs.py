@@ -1,16 +1,12 @@
 """All that a Transformers model can take, by the names of its arguments and by its config.
 
-One name means several shapes across models, so each kind of input has a few candidates, and a
-forward pass decides between them.
+One name means several shapes across models, so each kind of input has a few candidates.
 """
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice, product
 from typing import Any
 
 import torch
@@ -18,15 +14,12 @@ from torch import Tensor
 
 from gradcli.load import hub_config
 from gradcli.load.hub_config import setting
-from gradcli.load.probing import attempt
 from gradcli.load.tensors import generator
-from gradcli.runtime import nest
 
 Keywords = dict[str, Any]
 Part = Callable[["Draw"], Keywords]
 
 BATCH, AUDIO_SAMPLES, AUDIO_FRAMES = 2, 16_000, 128
-MOST_ATTEMPTS = 40
 VISION, AUDIO = ("vision", "visual", "image", "encoder", "backbone"), ("audio", "speech", "encoder")
 
 
@@ -45,16 +38,6 @@ class Draw:
 
     def tokens(self, *shape: int) -> Tensor:
         return self.integers(*hub_config.token_range(self.config), *shape or (self.length,))
-
-
-def accepted(model: Any) -> set[str]:
-    return set(inspect.signature(model.forward).parameters)
-
-
-def run(model: Any, args: list[Any], kwargs: Keywords) -> Any:
-    """The model's output, or its exception."""
-    with torch.no_grad():
-        return attempt(model, lambda: model(*args, **kwargs))
 
 
 def _size(value: Any) -> tuple[int, ...]:
@@ -185,10 +168,11 @@ KINDS = {
 }
 
 
-def _companions(draw: Draw, given: Keywords) -> Keywords:
+def companions_of(draw: Draw, given: Keywords, names: set[str]) -> Keywords:
     """What follows from the main inputs. A model that does not name one is not given it."""
     found: Keywords = {"use_cache": False}
-    if "pixel_values" in given and (latents := setting(draw.config, "latent_query_num")):
+    sees = not given.keys().isdisjoint(("pixel_values", "flattened_patches"))
+    if sees and (latents := setting(draw.config, "latent_query_num")):
         places = torch.arange(given["input_ids"].shape[1])
         found["image_embeds_position_mask"] = (places < latents).expand(draw.batch, -1)
     if draw.config.is_encoder_decoder or "input_ids" not in given:
@@ -197,14 +181,20 @@ def _companions(draw: Draw, given: Keywords) -> Keywords:
     if (ids := given.get("input_ids")) is not None:
         corners = draw.integers(0, 400, *ids.shape[1:], 2)
         found["attention_mask"] = torch.ones_like(ids)
-        found["qformer_input_ids"] = draw.integers(1, 50, 4)
+        for other in sorted(n for n in names - {"decoder_input_ids"} if n.endswith("_input_ids")):
+            found[other] = draw.integers(4, 20, 4)  # of a second encoder, with few tokens
+            found[other.replace("input_ids", "attention_mask")] = draw.integers(1, 2, 4)
         found["image_attention_mask"] = torch.ones_like(ids)[..., None]
         found["lang_ids"] = draw.integers(0, 1)
         found["bbox"] = torch.cat([corners, corners + 100], -1)
+    if width := setting(draw.config, "max_action_dim"):  # a robot's policy
+        found["actions"] = draw.floats(draw.config.chunk_size, width)
+        found["state"] = draw.floats(setting(draw.config, "max_state_dim", default=width))
+        found["pixel_attention_mask"] = draw.integers(1, 2, 1).bool()
     return found
 
 
-def _extras(draw: Draw, given: Keywords) -> Iterator[Keywords]:
+def optional_inputs(draw: Draw, given: Keywords) -> Iterator[Keywords]:
     """Optional inputs that bring further weights into play."""
     config, ids, pixels = draw.config, given.get("input_ids"), given.get("pixel_values")
     if ids is not None:
@@ -226,112 +216,21 @@ def _extras(draw: Draw, given: Keywords) -> Iterator[Keywords]:
         }
 
 
-def _placeholders(draw: Draw, given: Keywords, counts: dict[str, int], names: set[str]) -> Keywords:
+def with_placeholders(
+    draw: Draw, given: Keywords, counts: dict[str, int], names: set[str]
+) -> Keywords:
     """A language model is told by a special token where each feature of an image or sound goes."""
-    marks = [n for kind, number in counts.items() for n in [_mark(draw.config, kind)] * number]
+    marks = [placeholder(draw.config, kind) for kind, n in counts.items() for _ in range(n)]
     if not marks:
         return given
     ids = given["input_ids"]
     start = setting(draw.config, "vision_start_token_id boi_token_index") or int(ids[0, 0])
     ids = torch.cat([torch.tensor([start, *marks]).expand(len(ids), -1), ids], 1)
-    types = (ids == _mark(draw.config, "image")).long() if "image" in counts else ids * 0
+    types = (ids == placeholder(draw.config, "image")).long() if "image" in counts else ids * 0
     found = dict.fromkeys({"token_type_ids", "mm_token_type_ids"} & names, types)
     return given | found | {"input_ids": ids}
 
 
-def _mark(config: Any, kind: str) -> Any:
+def placeholder(config: Any, kind: str) -> Any:
     kinds = [kind, "video"] if kind == "image" else [kind]
-    return setting(config, " ".join(f"{k}_token_id {k}_token_index" for k in kinds), "none")
-
-
-class Inputs:
-    """Once it has found what the model takes, it draws batches of any size."""
-
-    def __init__(self, model: Any, seed: int, can_run: bool) -> None:
-        self.model, self.seed, self.can_run, self.names = model, seed, can_run, accepted(model)
-        self.parts: tuple[Part, ...] = ()
-        self.counts: dict[str, int] = {}
-        self.extras: set[str] = set()
-
-    def draw(self, batch: int = BATCH) -> Keywords:
-        draw = Draw(self.model, self.seed + batch - BATCH, batch)
-        given = {key: each for part in self.parts for key, each in part(draw).items()}
-        given = _placeholders(draw, given, self.counts, self.names)
-        companions = _companions(draw, given)
-        if not self.can_run:
-            companions.pop("attention_mask", None)  # with these two, values would be read
-            del companions["use_cache"]
-        given |= {key: each for key, each in companions.items() if key in self.names}
-        extras = (each for each in _extras(draw, given) if self.extras.issuperset(each))
-        return given | {key: each for extra in list(extras) for key, each in extra.items()}
-
-    def find(self) -> bool:
-        """False if no argument is of a known kind. If nothing runs, the likeliest inputs stay."""
-        kinds = [
-            [*make(self.model.config, self.names), None]
-            for keys, make in KINDS.items()
-            if not self.names.isdisjoint(keys.split())
-        ]
-        options = sorted(product(*map(enumerate, kinds)), key=_unlikeliness)
-        choices = [tuple(part for _, part in option if part) for option in options]
-        counts = []
-        for parts in islice(filter(None, choices), MOST_ATTEMPTS * self.can_run):
-            self.parts = parts
-            if self._runs():
-                self._add_extras()
-                return True
-            counts.append(self.counts)
-        self.parts, self.counts = choices[0], next(iter(counts), {})
-        if not self.can_run:  # only the model's main input is sure to be wanted
-            main = self.model.main_input_name
-            self.parts = (
-                tuple(p for p in self.parts if main in p(Draw(self.model, 0))) or self.parts
-            )
-        return bool(self.parts)
-
-    def _try(self) -> Any:
-        given = attempt(self.model, self.draw)
-        return given if isinstance(given, Exception) else run(self.model, [], given)
-
-    def _runs(self) -> bool:
-        self.counts = {}
-        given = attempt(self.model, self.draw)
-        if isinstance(given, Exception):
-            return False
-        inputs = {"image": "pixel_values", "audio": "input_features"}
-        marked = [
-            k for k, n in inputs.items() if n in given and _mark(self.model.config, k) is not None
-        ]
-        self.counts = dict.fromkeys(marked if "input_ids" in given else (), 1)
-        for kind in self.counts:
-            self.counts[kind] = self._features(kind, given)
-        return not isinstance(self._try(), Exception)
-
-    def _features(self, kind: str, given: Keywords) -> int:
-        """For each sample: as the model's own complaint says, or else as its encoder gives."""
-        result = self._try()
-        if isinstance(result, Exception) and (said := re.search(r"features:? (\d+)", str(result))):
-            self.counts[kind] = max(int(said[1]) // BATCH, 1)
-            if not isinstance(self._try(), Exception):
-                return self.counts[kind]
-        if encode := getattr(self.model, f"get_{kind}_features", None):
-            wanted = {k: v for k, v in given.items() if k in inspect.signature(encode).parameters}
-            with torch.no_grad():
-                output = attempt(self.model, lambda: encode(**wanted))
-            features = getattr(output, "pooler_output", output)
-            if rows := sum(t.numel() // t.shape[-1] for _, t in nest.tensors(features)):
-                return max(rows // BATCH, 1)
-        return self.counts[kind]
-
-    def _add_extras(self) -> None:
-        for extra in _extras(Draw(self.model, 0), self.draw()):
-            if self.names.issuperset(extra):
-                self.extras.update(extra)
-                if isinstance(self._try(), Exception):
-                    self.extras.difference_update(extra)
-
-
-def _unlikeliness(option: tuple[tuple[int, Part | None], ...]) -> tuple[int, int]:
-    """The fullest first. Those with a kind left out come early, or they would never be tried."""
-    ranks = [index for index, part in option if part]
-    return (sum(index > 0 for index in ranks) > 1) * 2 + len(option) - len(ranks), sum(ranks)
+    return setting(config, " ".join(f"{k}_token_id {k}_token_index" for k in kinds), "vlm")

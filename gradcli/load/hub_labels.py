@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gradcli.load import hub_config
-from gradcli.load.hub_inputs import Draw, Keywords, accepted, run
+from gradcli.load.hub_inputs import Draw, Keywords
+from gradcli.load.hub_search import accepted, run
 from gradcli.load.probing import attempt
 from gradcli.runtime import nest
 
@@ -20,8 +21,8 @@ BESIDE = ("next_sentence_label", "sentence_order_label")
 class Labels:
     """The first batch finds the recipe, and later ones follow it."""
 
-    def __init__(self, model: Any, seed: int) -> None:
-        self.model, self.seed, self.names = model, seed, accepted(model)
+    def __init__(self, model: Any, seed: int, notes: list[str]) -> None:
+        self.model, self.seed, self.names, self.notes = model, seed, accepted(model), notes
         self.recipe: Recipe | None = None
 
     def added(self, args: list[Any], kwargs: Keywords) -> tuple[list[Any], Keywords]:
@@ -51,8 +52,13 @@ class Labels:
         for recipe in () if _has_loss(output) else _recipes(self.model.config, output):
             kwargs = attempt(self.model, lambda: with_(recipe))  # noqa: B023
             is_new = isinstance(kwargs, dict) and kwargs.keys() != plain.keys()
-            if is_new and _has_loss(run(self.model, args, kwargs)):
+            result = run(self.model, args, kwargs) if is_new else None
+            if _has_loss(result):
                 return recipe
+            if isinstance(result, ImportError):
+                why = str(result).strip().partition("\n")[0].partition(". ")[0]
+                self.notes.append(f"the model's own loss was not used: {why}")
+                break
         return none
 
 

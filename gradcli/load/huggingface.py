@@ -13,8 +13,8 @@ import torch
 
 from gradcli.errors import GradcliError
 from gradcli.load import hub_config
-from gradcli.load.hub_inputs import Inputs
 from gradcli.load.hub_labels import Labels
+from gradcli.load.hub_search import Inputs
 from gradcli.load.subject import Subject, build, optional
 from gradcli.load.usercode import summary
 from gradcli.runtime.randomness import seed_everything
@@ -65,9 +65,15 @@ def load(spec: Spec) -> Subject:
     inputs = Inputs(inner, spec.seed, can_run=spec.device != "meta")
 
     def draw(batch: int) -> dict[str, Any] | None:
-        return inputs.draw(batch) if inputs.parts or inputs.find() else None
+        if not inputs.parts and inputs.find() and inputs.can_run:
+            notes.extend(
+                f"it ran without `{each}`, since it took none that gradcli tried; --input gives one"
+                for each in inputs.missed()
+            )
+        return inputs.draw(batch) if inputs.parts else None
 
-    return Subject(model, description, None, Labels(inner, spec.seed).added, draw, notes=notes)
+    labels = Labels(inner, spec.seed, notes)
+    return Subject(model, description, None, labels.added, draw, notes=notes)
 
 
 @contextmanager

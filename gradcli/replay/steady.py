@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradcli.facts import ops
 from gradcli.runtime import private
-from gradcli.trace.tracer import with_dropped_arguments
+from gradcli.trace.arguments import with_dropped_arguments
 
 DROPS = ("dropout", "attention", *ops.RECURRENT)
 RATES = ("p", "dropout_p")

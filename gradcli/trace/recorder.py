@@ -13,6 +13,7 @@ from gradcli.report.model import GradStats
 from gradcli.runtime import private, sites
 from gradcli.runtime.inventory import Entry
 from gradcli.runtime.stats import read_stats, unscaled
+from gradcli.spec.model import Spec
 from gradcli.trace import blindspots
 from gradcli.trace.annotations import Annotator
 from gradcli.trace.functions import CustomFunctions
@@ -223,3 +224,10 @@ class Recorder:
             tamperings=caught,
             shows_stops=bool(self.tampering or self.annotator),
         )
+
+
+def recorder_for(spec: Spec) -> Recorder:
+    numbers = spec.device != "meta"
+    return Recorder(
+        spec.watch, spec.activations, spec.values, spec.verify and numbers, spec.terms and numbers
+    )

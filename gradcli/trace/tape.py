@@ -24,7 +24,8 @@ from gradcli.facts.stacks import Stack
 from gradcli.runtime import nest, private, sites
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.randomness import RandomState
-from gradcli.trace.tracer import Tracer, with_dropped_arguments
+from gradcli.trace.arguments import with_dropped_arguments
+from gradcli.trace.tracer import Tracer
 
 LARGEST_DATA = 1 << 24  # elements; more is a data set, which is not kept alive
 DEEPEST_DATA = 16  # ops in a row; a longer chain is a running total

@@ -6,7 +6,6 @@ not, the op is a cut. Tensors are held weakly, so tracing keeps no activation al
 
 from __future__ import annotations
 
-import numbers
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,16 +16,14 @@ from torch.overrides import TorchFunctionMode
 
 from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
-from gradcli.facts.trace import TENSOR, Cut, Memory, Node, Overwrite, Unknown, Value
+from gradcli.facts.trace import Cut, Memory, Node, Overwrite, Value
 from gradcli.runtime import nest, private, randomness, sites
 from gradcli.runtime.guard import Guard
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.readings import Readings
+from gradcli.trace.arguments import Kwargs, plain, tensors_in, with_dropped_arguments
 from gradcli.trace.escapes import Escapes
 from gradcli.trace.probes import Before, Probes
-
-Kwargs = dict[str, Any]
-_PLAIN = frozenset((int, float, bool, str, type(None), type(...)))
 
 
 class Tracer(TorchFunctionMode):
@@ -90,7 +87,7 @@ class Tracer(TorchFunctionMode):
             if kwargs and (generator := kwargs.get("generator")):
                 randomness.meet(generator)
             with private.unobserved():
-                operands = _tensors_in([*args, *kwargs.values()] if kwargs else args)
+                operands = tensors_in([*args, *kwargs.values()] if kwargs else args)
                 sources = [] if name in ops.GRAD_USES else list(map(self.value_of, operands))
                 before = self.probes.before(name, args, operands) if self.probes else None
                 for listener in self.on_operands:
@@ -134,10 +131,10 @@ class Tracer(TorchFunctionMode):
 
         written: list[Tensor] = []
         if operands and (ops.writes_first_argument(name) or kwargs.get("inplace") is True):
-            written = _tensors_in(args[:1]) or operands[:1]
+            written = tensors_in(args[:1]) or operands[:1]
         elif kwargs.get("out") is not None:
-            written = _tensors_in([kwargs["out"]])
-        results = [] if written else _tensors_in([result])
+            written = tensors_in([kwargs["out"]])
+        results = [] if written else tensors_in([result])
         if not written and not results:
             return None
 
@@ -160,8 +157,8 @@ class Tracer(TorchFunctionMode):
 
         if kwargs or len(args) != len(operands):
             arguments = (
-                tuple(map(_plain, args)),
-                dict(zip(kwargs, map(_plain, kwargs.values()))) if kwargs else kwargs,
+                tuple(map(plain, args)),
+                dict(zip(kwargs, map(plain, kwargs.values()))) if kwargs else kwargs,
             )
             for value in self.values[first:]:
                 value.arguments = arguments
@@ -371,7 +368,7 @@ class Tracer(TorchFunctionMode):
         assert self.on_backward
         if name in ("backward", "autograd.grad"):
             with self.guard:
-                self.on_backward(_tensors_in(args[:1]))
+                self.on_backward(tensors_in(args[:1]))
         elif name in ops.ALIASES:
             result = func(*args, **kwargs)
             if source := self.known.get(args[0]):
@@ -382,17 +379,6 @@ class Tracer(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def with_dropped_arguments(func: Any, args: Sequence[Any], kwargs: Kwargs) -> Kwargs:
-    """Take from the function's own frame what it failed to hand to the mode."""
-    code = getattr(func, "__code__", None)
-    frame = next((frame for frame in sites.frames() if frame.f_code is code), None)
-    if code is None or frame is None:
-        return kwargs
-    positional = code.co_varnames[: code.co_argcount]
-    named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
-    return {name: frame.f_locals[name] for name in (*positional[len(args) :], *named)} | kwargs
-
-
 def _shape(tensor: Tensor) -> tuple[int, ...]:
     lazy = type(tensor) is not Tensor and nn.parameter.is_lazy(tensor)
     return () if lazy or tensor.is_nested else tensor.shape
@@ -401,32 +387,3 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
 def _is_leaf(tensor: Tensor) -> bool:
     """Only a view's node is asked for: `is_leaf` is quicker, but takes no account of its base."""
     return tensor.is_leaf if private.base(tensor) is None else private.node_of(tensor) is None
-
-
-def _plain(argument: Any) -> Any:
-    """An argument as data that keeps nothing alive, and that equals only its like."""
-    if type(argument) in _PLAIN:
-        return argument
-    if isinstance(argument, Tensor):
-        return TENSOR
-    if isinstance(argument, list | tuple) and len(argument) <= 16:
-        return tuple(map(_plain, argument))
-    if type(argument) is slice:
-        return slice(*map(_plain, (argument.start, argument.stop, argument.step)))
-    if isinstance(argument, numbers.Real):
-        return float(argument)
-    return str(argument) if isinstance(argument, torch.dtype | torch.device) else Unknown()
-
-
-def _tensors_in(items: Sequence[Any], depth: int = 0) -> list[Tensor]:
-    found = []
-    for item in items:
-        if type(item) in _PLAIN:
-            continue
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, list | tuple) and depth < 6:
-            found += _tensors_in(item, depth + 1)
-        elif type(item) is slice:
-            found += _tensors_in((item.start, item.stop), depth + 1)
-    return found

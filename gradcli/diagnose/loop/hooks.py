@@ -9,5 +9,5 @@ from gradcli.diagnose.timeline import Timeline
 
 
 def check(timeline: Timeline) -> Iterator[Cause]:
-    for step, call in timeline.bypasses.values():
+    for step, call in timeline.misuses.bypasses.values():
         yield cause("hook-bypassed", "hooks.bypassed", at=call.stack, step=step, module=call.module)

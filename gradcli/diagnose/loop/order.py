@@ -28,7 +28,7 @@ def check(timeline: Timeline) -> Iterator[Cause]:
     for stack, series in timeline.handling.series.items():
         if series.successors > habit and series.longest == 1:
             yield cause("loop-order", "order.rebuilt", at=stack, step=series.step, name=series.name)
-    for step, stack, _ in timeline.self_seeded.values():
+    for step, stack, _ in timeline.misuses.self_seeded.values():
         yield cause("loop-order", "order.seeded", at=stack, step=step)
 
 

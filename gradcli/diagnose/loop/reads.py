@@ -14,7 +14,7 @@ from gradcli.facts.trace import Value
 
 
 def check(timeline: Timeline) -> Iterator[Cause]:
-    for step, read in timeline.empty_reads.values():
+    for step, read in timeline.misuses.empty_reads.values():
         if read.after or not read.retained or timeline.finished:
             yield replace(_explain(timeline, read), step=step)
 

@@ -12,7 +12,11 @@ from gradcli.diagnose.passes.statements import enclosing
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Parameter
 
-ZERO_OPERANDS = {"zero.operand", "zero.named-operand", "zero.empty", "zero.padding"}
+BY_DESIGN = {
+    *("dead-end", "no-grad", "non-differentiable"),
+    *("zero.operand", "zero.named-operand", "zero.empty", "zero.padding", "zero.left-out"),
+}
+"""Codes and reasons."""
 
 
 def with_circumstance(flow: Flow, found: Cause, parameter: Parameter) -> Cause:
@@ -34,11 +38,7 @@ def with_circumstance(flow: Flow, found: Cause, parameter: Parameter) -> Cause:
 
 def by_design(found: Cause) -> Cause:
     """Of a published model: a backbone computes more than each head reads, and so on."""
-    meant = found.code in (
-        "dead-end",
-        "no-grad",
-        "non-differentiable",
-    ) or not ZERO_OPERANDS.isdisjoint(found.reasons)
+    meant = not BY_DESIGN.isdisjoint((found.code, *found.reasons))
     if meant and found.severity != "info" and found.stack and found.stack[0].library:
         return found.plus("missing.published", "info")
     return found

@@ -75,7 +75,9 @@ def _flat_op(found: Cause, block: Block, in_model: bool) -> Cause:
         return found.plus("zero.times-zero")
     if "dropout" in kind:
         return found.plus("zero.dropout", rate=value.option("p", value.number or 1.0))
-    return found.plus("zero.padding" if _looks_up_padding(value) else "zero.other")
+    if _looks_up_padding(value):
+        return found.plus("zero.padding")
+    return found.plus("zero.left-out" if kind in ops.PICKS else "zero.other")
 
 
 def _looks_up_padding(value: Value) -> bool:
