@@ -24,12 +24,18 @@ INNER = re.compile(
 EXPERTS = re.compile(r"(num|n|moe_num)_(local_|routed_)?experts")
 UNUSABLE = {
     "align": {"projection_dim": 320},
-    "inkling2_loop_text": {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
-    "lw_detr": {"projector_scale_factors": [1.0]},
+    "efficientnet": {"hidden_dim": 1280},
+    "inkling2_loop_text": {"num_hidden_layers": 18, "loop_layer_index_end": 12},
+    "lw_detr": {"projector_scale_factors": [1.0], "num_queries": 20},
     "lw_detr_vit": {"image_size": 256},
-    "pp_ocrv6_small_det": {"layer_list_out_channels": [48, 96, 192, 384]},
+    "pp_ocrv6_small_det": {
+        "layer_list_out_channels": [96, 96, 192, 384],
+        "backbone_config": {"model_type": "pp_lcnet_v4", "out_indices": [1, 2, 3, 4]},
+    },
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 900},
+    "qwen3_omni_moe_audio_encoder": {"output_dim": 64, "downsample_hidden_size": 16},
     "rf_detr_dinov2": {"image_size": 336},
-    "step3p7_text": {"sliding_window": 8},
+    "step3p5": {"sliding_window": 8},
 }
 """Defaults with which no input runs, or that do not fit the rest once that is small."""
 VOCABULARY, MOST_PARAMETERS = 1000, 130_000_000
@@ -69,8 +75,6 @@ def _shrink(data, narrow, tokens):
             data[key] = 1.0
         elif key == "initializer_range" and value:
             data[key] = max(value, 0.02)  # at 1e-10, random weights give nothing but rounding
-        elif key in UNUSABLE.get(was.get("model_type"), ()):
-            data[key] = UNUSABLE[was["model_type"]][key]
         elif type(value) is not int:
             continue
         elif "vocab_size" in key:
@@ -78,7 +82,7 @@ def _shrink(data, narrow, tokens):
         elif key == "image_size" and value > 224 and "num_windows" not in was:
             patch = was.get("patch_size")
             data[key] = 16 * patch if type(patch) is int and patch > 4 else 128
-        elif DEPTH.match(key):
+        elif DEPTH.match(key) and max(was.get("out_indices") or [0]) <= 4:
             data[key] = min(value, 4 if data.get("layer_types") else 2)
         elif INNER.fullmatch(key) and value > 0:
             data[key] = min(value, 64)
@@ -100,6 +104,7 @@ def _shrink(data, narrow, tokens):
             data[key] = value * 2 // max(heads, 2) if narrow == "heads" else min(value, narrow)
         elif narrow and (HEADS.fullmatch(key) or re.search(r"key_value_heads$|^n_groups$", key)):
             data[key] = min(value, 1 if key == "num_key_value_heads" and value < heads else 2)
+    data |= UNUSABLE.get(was.get("model_type"), {})
     rope, heads = data.get("rope_parameters"), data.get("num_attention_heads")
     if (
         heads

@@ -6,6 +6,8 @@ import pytest
 import shrunk
 import transformers as hf
 
+from gradcli.load import hub_search
+
 TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 BERT = hf.BertConfig(**TEXT, intermediate_size=32)
 SPEECH = {
@@ -199,3 +201,15 @@ def test_a_loss_that_needs_a_package_says_so(gradcli, monkeypatch):
     hf.ViTConfig(**VISION, architectures=["ViTForImageClassification"]).save_pretrained("model")
     report = gradcli("check hf:model --format json").json
     assert "the model's own loss was not used: Its matcher requires scipy" in report["skipped"]
+
+
+def test_a_larger_batch_is_tried_only_if_it_fits(gradcli, monkeypatch):
+    sizes, draw = [], hub_search.Inputs.draw
+    monkeypatch.setattr(hub_search.Inputs, "draw", lambda s, n=2: sizes.append(n) or draw(s, n))
+    name = "SwiftFormerForImageClassification"
+    hf.SwiftFormerConfig(image_size=64, depths=[1] * 4, architectures=[name]).save_pretrained("m")
+    gradcli("check hf:m")
+    assert max(sizes) == 16
+    sizes.clear()
+    monkeypatch.setattr("gradcli.load.devices.memory", lambda: 1 << 20)
+    assert "zero-gradient" in gradcli("check hf:m").out and max(sizes) == 2

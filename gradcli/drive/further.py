@@ -15,7 +15,8 @@ from gradcli.drive.loading import Progress
 from gradcli.drive.passes import Passes
 from gradcli.facts import events, ops
 from gradcli.facts.trace import Leak, Trace
-from gradcli.load.batches import Batch, signature
+from gradcli.load import devices
+from gradcli.load.batches import CHOSEN_BATCH, Batch, signature
 from gradcli.load.losses import select
 from gradcli.replay.chance import retry
 from gradcli.replay.derivative import disagreeing_slopes
@@ -71,12 +72,13 @@ class FurtherPasses:
             found = retry(self.model, lambda: self.passes.untraced(batch), missing)
             self.timeline.advance(events.Retry(found))
 
-    def try_larger_batches(self, larger: Callable[[int], Batch | None]) -> None:
+    def try_larger_batches(self, larger: Callable[[int], Batch | None], first: Trace) -> None:
         alarms = (found for found in judge(self.timeline) if found.severity != "info")
         idle = {n for f in alarms if f.code in BY_THE_BATCH for n in f.subjects}
         missing = {entry.name: entry.tensor for entry in self.passes.entries if entry.name in idle}
+        per_sample = 4 * sum(v.size for v in first.values if not v.leaf) / CHOSEN_BATCH  # bytes
         for size in LARGER_BATCHES:
-            if missing and (batch := larger(size)):
+            if missing and size * per_sample < devices.memory() / 4 and (batch := larger(size)):
                 self.progress(f"trying a batch of {size}")
                 found = retry(self.model, partial(self.passes.untraced, batch), missing, 1)
                 self.timeline.advance(events.Retry(found, larger_batch=True))

@@ -128,7 +128,7 @@ class Inspection:
         if steered and not trace.failure and not self.on_meta:
             self.further.retry_at_random(batch)
         if self.job.larger and not trace.failure and not self.on_meta:
-            self.further.try_larger_batches(self.job.larger)
+            self.further.try_larger_batches(self.job.larger, trace)
 
         source["loss"] = self.passes.objective.description
         if self.passes.scale != 1:
