@@ -213,3 +213,9 @@ def test_a_larger_batch_is_tried_only_if_it_fits(gradcli, monkeypatch):
     sizes.clear()
     monkeypatch.setattr("gradcli.load.devices.memory", lambda: 1 << 20)
     assert "zero-gradient" in gradcli("check hf:m").out and max(sizes) == 2
+
+
+def test_a_vocabulary_of_only_special_tokens_is_used_whole(gradcli):
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    hf.GPT2Config(**TEXT | tokens | {"vocab_size": 3}).save_pretrained("model")
+    assert gradcli("check hf:model").status == 0

@@ -49,7 +49,8 @@ def token_range(config: Any) -> tuple[int, int]:
     named = (item for part in (config, text) for item in vars(part).items())
     special = [n for key, n in named if key.endswith(("_token_id", "_token_index"))]
     edges = sorted({-1, size, *(n for n in special if isinstance(n, int) and 0 <= n < size)})
-    return max(((low + 1, high) for low, high in pairwise(edges)), key=lambda run: run[1] - run[0])
+    runs = ((low + 1, high) for low, high in pairwise(edges) if high > low + 1)
+    return max(runs, key=lambda run: run[1] - run[0], default=(0, size))
 
 
 def change(config: Any, values: Mapping[str, Any], name: str) -> None:

@@ -97,6 +97,8 @@ def _images(config: Any, names: set[str]) -> Iterator[Part]:
     if "image_sizes" in names:
         yield from (image(*tiles, told=True) for tiles in ((), (2,), (3,), (5,)))
     yield from (image(1), image(2), image(4), image(size=(256, 256)))
+    if tube := get("temporal_patch_size", *VISION):  # a patch a sample, with its channels last
+        yield lambda draw: {key: draw.floats(tube, *patch, channels)}
     if "spatial_shapes" in names:
         yield lambda draw: {
             key: draw.floats(16, channels * patch[0] * patch[1]),
@@ -182,8 +184,9 @@ def companions_of(draw: Draw, given: Keywords, names: set[str]) -> Keywords:
         corners = draw.integers(0, 400, *ids.shape[1:], 2)
         found["attention_mask"] = torch.ones_like(ids)
         for other in sorted(n for n in names - {"decoder_input_ids"} if n.endswith("_input_ids")):
-            found[other] = draw.integers(4, 20, 4)  # of a second encoder, with few tokens
-            found[other.replace("input_ids", "attention_mask")] = draw.integers(1, 2, 4)
+            if placeholder(draw.config, other.removesuffix("_input_ids")) is None:
+                found[other] = draw.integers(4, 20, 4)  # of a second encoder, with few tokens
+                found[other.replace("input_ids", "attention_mask")] = draw.integers(1, 2, 4)
         found["image_attention_mask"] = torch.ones_like(ids)[..., None]
         found["lang_ids"] = draw.integers(0, 1)
         found["bbox"] = torch.cat([corners, corners + 100], -1)
