@@ -57,7 +57,7 @@ class Retention:
         if self.annotator:
             self.annotator.let_go()
         gc.collect()
-        held = [tensor for tensor, _ in self.tracer.known.items() if not tensor.is_leaf]
+        held = [tensor for tensor, _ in self.tracer.known.items() if not private.is_leaf(tensor)]
         if len(_steps(held)) < GROWTH:
             return None
         self._told = True

@@ -183,6 +183,14 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """For a tensor that may be a view: the attribute raises where `grad_fn` does."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return True
+
+
 def node_of(tensor: Tensor) -> Any:
     """`grad_fn`, which raises for a view that was made under `no_grad` and then written to."""
     try:

@@ -34,7 +34,7 @@ def left_in_modules(calls: Sequence[Call]) -> Iterator[tuple[Tensor, nn.Module, 
     for root in modules_of(calls):
         for module in root.modules():
             for name, held in vars(module).items():
-                if isinstance(held, Tensor) and not held.is_leaf:
+                if isinstance(held, Tensor) and not private.is_leaf(held):
                     yield held, module, name
 
 

@@ -30,7 +30,7 @@ class Printer:
         call = next((f for f in sites.frames() if f.f_code is private.MODULE_CALL), None)
         if call and (paths := self.paths_of(call.f_locals["self"])):
             self.prints.modules[value] = paths[0]
-        if tensor.requires_grad and not tensor.is_leaf and not private.in_transform():
+        if tensor.requires_grad and not private.is_leaf(tensor) and not private.in_transform():
             tensor.register_hook(partial(self._arrived, value))
 
     def _arrived(self, value: Value, grad: Tensor | None) -> None:

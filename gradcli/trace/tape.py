@@ -155,7 +155,7 @@ class Tape(TorchFunctionMode):
                 self._quiet.clear()
             self._quiet[key] = -1 if call.random.drew() else quiet + 1
         for index, tensor in enumerate(results_of(output)):
-            if not tensor.is_leaf:
+            if not private.is_leaf(tensor):
                 self._bind(tensor, Result(call, index))
         return output
 
@@ -183,7 +183,7 @@ class Tape(TorchFunctionMode):
             self.inside = not self.running
         results = [output] if isinstance(output, Tensor) else output
         if isinstance(results, list | tuple) and results and isinstance(results[0], Tensor):
-            live = not results[0].is_leaf
+            live = not private.is_leaf(results[0])
             if live or (not draws and self._computes_data(name, args, results[0])):
                 self._keep(func, args, kwargs, results_of(output), live, random)
         return output
@@ -212,7 +212,7 @@ class Tape(TorchFunctionMode):
         if call and (live or call.depth <= DEEPEST_DATA):
             call.random = random
             for index, tensor in enumerate(results):
-                if not (args and tensor is args[0]) and not (live and tensor.is_leaf):
+                if not (args and tensor is args[0]) and not (live and private.is_leaf(tensor)):
                     self._bind(tensor, Result(call, index))
 
     def _write(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -224,7 +224,7 @@ class Tape(TorchFunctionMode):
         output = func(*args, **kwargs)
         if call:
             self._bind(target, Result(call, -1))
-        elif target.is_leaf:  # from here on it is given, as it now is
+        elif private.is_leaf(target):  # from here on it is given, as it now is
             self._made.pop(id(target), None)
             self._made.pop(id(private.base(target)), None)
             self.written[target] = sites.here()
