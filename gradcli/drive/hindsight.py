@@ -24,6 +24,7 @@ from gradcli.trace.tape import TapedPass
 
 MOST_LOOKS = 8  # in a run
 MOST_PASSES = 64  # of a step
+MOST_LISTED = 3
 OVERFLOWS = 3  # in a row, before a GradScaler's are more than it is there for
 
 
@@ -133,6 +134,8 @@ class Hindsight:
         except GradcliError as error:
             self.saved, self.notes = ("", step), [f"step {step} was not saved: {error.message}"]
             return
-        self.notes = [f"step {step} was saved without {each}" for each in missing]
+        self.notes = [f"step {step} was saved without {each}" for each in missing[:MOST_LISTED]]
+        if len(missing) > MOST_LISTED:
+            self.notes.append(f"step.json lists all {len(missing)} things that are missing")
         if not repeats:
             self.notes.append(f"step {step} was saved, but may not repeat: {self._obstacle}")

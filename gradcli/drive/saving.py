@@ -11,6 +11,7 @@ import shutil
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
@@ -120,11 +121,12 @@ class _Writer:
             return found
         is_module, kind = isinstance(value, nn.Module), cast(Any, type(value))
         made_plainly = kind.__new__ is object.__new__ and hasattr(value, "__dict__")
-        if made_plainly and (is_module or depth < DEEPEST) and (name := self._code(kind)):
+        is_data = depth < DEEPEST and not hasattr(kind, "__del__")
+        if made_plainly and (is_module or is_data) and (name := self._code(kind)):
             number = self._number(value)
             state = {
                 key: self.write(each, f"{path}.{key}", 0 if is_module else depth + 1)
-                for key, each in vars(value).items()
+                for key, each in _state_of(value).items()
             }
             return {"object": [number, name, state]}
         name = getattr(value, "__qualname__", None) or kind.__qualname__
@@ -195,6 +197,15 @@ class _Writer:
             if module in sys.modules and named(sys.modules[module], path) == value:
                 return {"code": [module, path]}
         return None
+
+
+def _state_of(value: Any) -> dict[str, Any]:
+    """Its class may leave out what is not its own, as a LightningModule does its trainer."""
+    with suppress(Exception), private.unobserved():
+        state = value.__getstate__()
+        if isinstance(state, dict) and state.keys() <= vars(value).keys():
+            return state
+    return dict(vars(value))
 
 
 def _is_main(scope: dict[str, Any]) -> bool:

@@ -150,6 +150,8 @@ class _Reader:
             case "object", [number, name, state]:
                 made = self.seen[number] = object.__new__(self.read(name))
                 vars(made).update({key: self.read(each) for key, each in state.items()})
+                if isinstance(made, nn.Module):  # it makes again what it has left out
+                    made.__setstate__(dict(vars(made)))
                 return made
             case "result", [call, index]:
                 return Result(self.calls[call], index)
