@@ -69,7 +69,7 @@ FAULTS = {
     "target": (DATA, {"data": "if bad: y[2, 1] = torch.nan"}),
     "prepared": (DATA, {"data": "x[2] -= 2 * bad; x = x.log()"}),
     "transposed": (FORWARD, {"data": ZERO_ROW, "forward": "h = (h.T / x.sum(1)).T"}),
-    "flattened": (LOSS, {"data": ZERO_ROW, "loss": "(model(x) * x[:, :2]).view(-1).abs().log().sum()"}),
+    "flattened": (LOSS, {"data": ZERO_ROW, "loss": "(model(x).sigmoid() * x[:, :2]).view(-1).log().sum()"}),
 }  # fmt: skip
 
 
@@ -249,3 +249,61 @@ def test_passes_told_in_bulk_give_the_same_report(gradcli, write, monkeypatch, f
     assert reports[0] == reports[1] and sum(taken) > 30
     assert {found["code"] for found in reports[0]["findings"]} <= set(codes)
     assert bool(reports[0]["findings"]) == bool(codes)
+
+
+def test_a_write_to_a_slice_of_a_weight_is_no_crash(late, capfd):
+    result, found, _ = late(
+        "--save-fault kept", data="with torch.no_grad(): model.head.bias[:1].fill_(0.5)"
+    )
+    runpy.run_path("train.py")
+    assert (result.status, found) == (0, []) and capfd.readouterr().out == result.out
+
+
+def test_a_step_saved_under_lightning_opens(gradcli, write):
+    source = """
+    import lightning
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.save_hyperparameters()
+            self.embed, self.rnn = nn.Embedding(5, 4, padding_idx=0), nn.LSTM(4, 4, batch_first=True)
+        def forward(self, ids):
+            return self.rnn(self.embed(ids))[0] / ids.sum()
+        def training_step(self, batch):
+            self.log("loss", loss := self(batch).square().mean())
+            return loss
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+    data = [torch.full((3, 2), int(step != 2)) for step in range(3)]
+    trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer.fit(Net(), torch.utils.data.DataLoader(data, batch_size=None))
+    """
+    write("train.py", source)
+    gradcli("run --save-fault kept train.py")
+    assert json.loads(Path("kept/step.json").read_text())["missing"] == []
+    found = gradcli("check kept/spec.yaml --format json").json["findings"][0]
+    assert brief(found)[::2] == ("non-finite", 10)
+
+
+@pytest.mark.parametrize("flags", ["", "--trace-step 20"])
+def test_no_step_is_reported_from_a_part_of_its_passes(gradcli, write, monkeypatch, flags):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
+    source = """
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(25):
+        optimizer.zero_grad()
+        for part in range(3):
+            out = model(torch.randn(5, 4))
+            (out.square().mean() + out.abs().mean()).backward()
+        print(nn.utils.get_total_norm([p.grad for p in model.parameters()]).item())
+        optimizer.step()
+    """
+    write("train.py", source)
+    norms = gradcli(f"run --terms --out r.json {flags} train.py").out.split()
+    steps = json.loads(Path("r.json").read_text())["steps"]
+    assert sum(bool(step.get("terms")) for step in steps) == 10 + bool(flags)
+    for step in steps:
+        assert step["grad_norm"] == pytest.approx(float(norms[step["step"]]), rel=1e-5)
+        values = [term["weight"] * term["value"] for term in step.get("terms", ())]
+        assert not values or sum(values) == pytest.approx(step["loss"], rel=1e-5)

@@ -47,6 +47,7 @@ class OpenStep:
     ended: bool = False  # since the last backward, gradients were cleared or applied by hand
     superseded: bool = False  # an optimizer has been made since its update
     traced: bool = False
+    untraced: bool = False  # some pass was, so sums over the traced ones are not the step's
     overflowed: bool = False  # under a GradScaler
     notable: bool = False  # never thinned out of the report
     loss: float | None = None
@@ -77,6 +78,7 @@ class OpenStep:
         self.tensors += tensors
 
     def add_gap(self, gap: Gap) -> None:
+        self.untraced = True
         if gap.loss is not None and not self.stepped:
             self.loss = (self.loss or 0.0) + gap.loss
         for owner, square in gap.squares.items():
@@ -112,13 +114,14 @@ class OpenStep:
         if not (self.latest or self.tensors):
             return None
         rows = list({h.name: each.row for h, each in (self.latest | self.applied).items()}.values())
-        terms = [row for phase in self.terms.values() for row in phase]
+        terms = [row for phase in self.terms.values() for row in phase if not self.untraced]
+        tensors = [row for row in self.tensors if not (self.untraced and row.is_leaf)]
         return Step(
             self.number,
             self.loss,
             self._measured_norm(),
             rows,
-            self.tensors,
+            tensors,
             self.overflowed,
             terms,
         )

@@ -280,6 +280,7 @@ class Timeline:
             self.step.latest, self.step.passes = step.latest, step.unapplied
             self.step.terms = {0: terms}
             self.step.overflowed, self.step.traced = step.overflowed, step.traced
+            self.step.untraced = step.untraced
         if not self._training and self.passes:
             self._begin_training()
 

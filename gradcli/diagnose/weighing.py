@@ -88,6 +88,7 @@ def weigh(
     step.add(trace.loss, outcomes, tensor_rows(trace))
     step.terms[len(step.stepped)] = trace.terms
     step.traced |= bool(trace.values)
+    step.untraced |= not trace.values
 
 
 def _explained(event: Backward) -> list[Cause]:

@@ -69,9 +69,10 @@ class Schedule:
         if self.lapses < MOST_EXTRA:
             self.lapse, self.lapses = range(step, step + MEASURED_IN_A_ROW), self.lapses + 1
 
-    def measures(self, step: int, passes: int) -> bool:
+    def measures(self, step: int, passes: int, begun: bool = False) -> bool:
+        """A step that was `begun` as a measured one is measured to its last pass."""
         sampled = step % MEASURE_EVERY < MEASURED_IN_A_ROW or step + 1 == self.max_steps
-        wanted = sampled or step < self.traced_until or step in self.extra
+        wanted = begun or sampled or step < self.traced_until or step in self.extra
         return wanted and passes < MOST_MEASURED_PASSES
 
     def ordinary_after(self, step: int) -> int:

@@ -82,7 +82,8 @@ class Training:
                 timeline.advance(event)
 
     def measures(self) -> bool:
-        return self.schedule.measures(self.timeline.step.number, self.timeline.step.passes)
+        step = self.timeline.step
+        return self.schedule.measures(step.number, step.passes, begun=bool(step.latest))
 
     def traces(self) -> bool:
         return self.schedule.traces(self.timeline.step.number)
