@@ -212,3 +212,58 @@ def test_hub_models(gradcli):
     assert (found["op_a"][:6], found["op_b"][:6]) == ("`silu`", "`relu`"), result.out
     for flags in ("hf:llama --expect causal=1", "hf:gpt --expect causal=1", "hf:vit", "resnet18"):
         assert gradcli(f"check {flags} --expect independent=0 --fail-on warning").status == 0
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("home", "imports", "names"),
+    [
+        ("pkg/", "from .act import act", "old/pkg/model.py:Net pkg/model.py:Net"),
+        ("pkg/", "from pkg.act import act", "pkg/model.py:Net old/pkg/model.py:Net"),
+        ("pkg/", "from pkg.act import act", "old/pkg/model.py:Net pkg.model:Net"),
+        ("", "from act import act", "old/model.py:Net model.py:Net"),
+    ],
+)
+def test_two_checkouts_each_run_their_own_code(gradcli, write, home, imports, names, lazy):
+    for root, act in (("old/", "tanh"), ("", "sigmoid")):
+        home and write(f"{root}{home}__init__.py", "")
+        write(f"{root}{home}act.py", f"def act(x):\n    return x.{act}()")
+        source = f"""
+        {"" if lazy else imports}
+        class Net(nn.Sequential):
+            def __init__(self):
+                super().__init__(nn.Linear(4, 4))
+            def forward(self, x):
+                {imports if lazy else ""}
+                return act(self[0](x))
+        """
+        write(f"{root}{home}model.py", source)
+    found = gradcli(f"diff {names} --input 3x4 --format json").json["divergence"]
+    assert {found["a"]["file"], found["b"]["file"]} == {f"{home}act.py", f"old/{home}act.py"}
+
+
+class Gated(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.body, self.last, self.inner = nn.Linear(4, 4), nn.Linear(4, 4), inner
+        nn.init.zeros_(self.last.weight)
+
+    def forward(self, x):
+        return x + self.last(self.inner(self.body(x)))
+
+
+def test_weights_that_start_at_zero_hide_nothing():
+    x, a = torch.randn(3, 4), Gated(lambda h: h.tanh())
+    assert not api.diff(a, Gated(lambda h: 2 * (2 * h).sigmoid() - 1), x).differs
+    assert api.diff(a, Gated(lambda h: h.tanh().detach() + 0 * h), x).divergence.phase == "backward"
+    mixing = Gated(lambda h: h + h.mean(0))
+    assert [f.code for f in api.inspect(mixing, x, expect=["independent=0"]).failures("error")] == [
+        "batch-mixing"
+    ]
+    assert not a.last.weight.any() and not mixing.last.weight.any()
+
+
+def test_gradients_that_are_all_zero_do_not_agree():
+    a, b = (nn.Sequential(nn.Linear(4, 4), nn.Threshold(100, 1)) for _ in range(2))
+    with pytest.raises(api.GradcliError, match="nothing was compared"):
+        api.diff(a, b, torch.randn(3, 4))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -14,11 +17,12 @@ from torch import Tensor
 from gradcli.diagnose.parting import parting
 from gradcli.drive.loading import Progress, loaded
 from gradcli.drive.variant import Outcome, Variant
-from gradcli.errors import GradcliError
+from gradcli.errors import GradcliError, listing
 from gradcli.load.batches import Batch
+from gradcli.load.imports import look_first_in
 from gradcli.load.job import Job
 from gradcli.load.pairing import paired_buffers, paired_parameters
-from gradcli.replay.steady import Smooth, Steady
+from gradcli.replay.steady import Smooth, Steady, zeros_filled
 from gradcli.report.compare import Side, compare
 from gradcli.report.comparison import Comparison, Divergence
 from gradcli.report.dump import InMemory
@@ -33,6 +37,7 @@ from gradcli.spec.versus import Versus
 from gradcli.trace.recorder import Recorder
 
 OTHER_DRAWS = "the two draw their dropout in other ways, at the same rates; it was left out of both"
+ZEROS = "weights that are all zero would hide a difference, so both got random numbers there"
 KINKS = (
     "the gradients differ by {:.1e} where rounding crosses a kink, as of a ReLU; "
     "the figures are with every kink smoothed, in both"
@@ -51,8 +56,11 @@ def diff_specs(a: Spec, b: Spec, request: Request, progress: Progress) -> Compar
         raise GradcliError("the meta device has no numbers to compare", "use --device cpu")
     recorders = Recorder(), Recorder()
     with ExitStack() as stack:
+        path = [os.getcwd(), *sys.path]
         progress(f"loading {a.model}")
         first = stack.enter_context(loaded(a, recorders[0]))
+        first.batches = repeat(next(first.batches))
+        look_first_in(path)  # and not in A's folder
         progress(f"loading {b.model}")
         second = stack.enter_context(loaded(replace(b, weights=None), recorders[1]))
         if second.model is first.model:
@@ -68,9 +76,15 @@ def diff_jobs(a: Job, b: Job, request: Request, recorders: tuple[Recorder, Recor
     for side in sides:
         side.make_whole(batch)
     pairs = paired_parameters(a.model, b.model)
-    with _given_weights(sides[0], sides[1], pairs):
+    with ExitStack() as stack:
+        twins = stack.enter_context(_given_weights(sides[0], sides[1], pairs))
         pair = _Pair(sides, batch, pairs, request)
         result, gap = pair.without_noise()
+        if not result.differs and _zero_in_both(result):
+            if stack.enter_context(zeros_filled(*twins)):
+                result, gap = pair.without_noise()
+                result.differences.append(ZEROS)
+            _require_signal(result)
         if result.differs and request.versus.accumulate == 1:
             result.divergence = pair.parting(result, gap)
     result.pairs = {own: name for name, own in pairs.items() if name != own}
@@ -79,13 +93,30 @@ def diff_jobs(a: Job, b: Job, request: Request, recorders: tuple[Recorder, Recor
     return result
 
 
+def _zero_in_both(result: Comparison) -> list[str]:
+    return [row.name for row in result.parameters if row.status_a == row.status_b == "zero"]
+
+
+def _require_signal(result: Comparison) -> None:
+    """Zero equals zero, whatever the two compute."""
+    if not result.differs and not any(row.norm_a for row in result.parameters):
+        raise GradcliError(
+            "every gradient is zero in both, so nothing was compared", "`gradcli check` says why"
+        )
+    if idle := _zero_in_both(result):
+        result.differences.append(f"zero in both, which shows nothing: {listing(idle)}")
+
+
 @contextmanager
-def _given_weights(a: Variant, b: Variant, pairs: dict[str, str]) -> Iterator[None]:
+def _given_weights(
+    a: Variant, b: Variant, pairs: dict[str, str]
+) -> Iterator[list[tuple[Tensor, Tensor]]]:
     """B's own come back. So that a mask's or a table's bug shows, such a buffer stays B's."""
     ours, theirs = (
         {n: e.tensor for e in side.passes.entries for n in (e.name, *e.aliases)} for side in (a, b)
     )
     given = [(ours[own], theirs[name]) for name, own in pairs.items()]
+    twins = list(given)
     for name, source, target in paired_buffers(a.job.model, b.job.model):
         made = a.recorder.tracer.known.get(source)
         learnt = "running_" in name or a.job.spec.weights or made is None or made.random
@@ -96,7 +127,7 @@ def _given_weights(a: Variant, b: Variant, pairs: dict[str, str]) -> Iterator[No
             target.data = source.detach().to(target, copy=True)
         for tensor, _ in own:
             tensor.data = b.cast(tensor.data)
-        yield
+        yield twins
     finally:
         for tensor, data in own:
             tensor.data = data

@@ -13,15 +13,18 @@ from gradcli.diagnose.passes.watched import tensor_rows
 from gradcli.diagnose.timeline import Timeline
 from gradcli.drive.loading import Progress
 from gradcli.drive.passes import Passes
+from gradcli.errors import GradcliError
 from gradcli.facts import events, ops
 from gradcli.facts.trace import Leak, Trace
 from gradcli.load import devices
 from gradcli.load.batches import CHOSEN_BATCH, Batch, signature
+from gradcli.load.lightning import TrainingStep
 from gradcli.load.losses import select
 from gradcli.replay.chance import retry
 from gradcli.replay.derivative import disagreeing_slopes
 from gradcli.replay.leaks import LeakSearch
 from gradcli.replay.snapshot import Snapshot, rerun
+from gradcli.replay.steady import zeros_filled
 from gradcli.report.model import Step
 from gradcli.runtime import nest
 
@@ -54,13 +57,22 @@ class FurtherPasses:
             )
 
     def leaks(self, batch: Batch, before: Snapshot) -> list[Leak]:
+        if not (expected := [each for each in self.spec.expect if each.is_of_a_dimension]):
+            return []
+        if isinstance(self.model, TrainingStep):
+            raise GradcliError(
+                f"--expect {expected[0]} needs an output, and `training_step` returns a loss",
+                "add --loss sum, which runs `forward`",
+            )
+
         def forward(arguments: Any) -> Any:
             return select(self.passes.forward(Batch(*arguments).fresh()), self.spec.output)
 
         order = dict.fromkeys([*(each.name for each in signature(self.model)), *batch.kwargs])
         keywords = {name: batch.kwargs[name] for name in order if name in batch.kwargs}
         search = LeakSearch(before, forward, (batch.args, keywords))
-        found = [search.find(each) for each in self.spec.expect if each.is_of_a_dimension]
+        with zeros_filled(*([each] for each in self.model.parameters())):
+            found = list(map(search.find, expected))
         if search.steady.statistics:
             self.unchecked.append("--expect held the statistics of batch normalisations fixed")
         return list(filter(None, found))

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 
 from gradcli.load import devices
+from gradcli.load.imports import forgetting_imports
 from gradcli.load.job import Job, blamed_on, load_job
-from gradcli.load.usercode import forgetting_imports
 from gradcli.replay.eager import eagerly
 from gradcli.runtime import accelerator
 from gradcli.runtime.boundary import outermost

@@ -80,6 +80,8 @@ class Variant:
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
+        if self.job.imports:  # for an import inside `forward`
+            self.job.imports.resume()
         with left_as_found(self.job.model):
             seed_everything(self.job.spec.seed)
             yield

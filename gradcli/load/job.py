@@ -14,6 +14,7 @@ from torch import nn
 from gradcli.errors import GradcliError
 from gradcli.load import devices
 from gradcli.load.batches import Batch, batches_from, drawn_batch, generated_batch
+from gradcli.load.imports import Imports
 from gradcli.load.lightning import TrainingStep, trains_by_step
 from gradcli.load.losses import Loss, load_loss
 from gradcli.load.probing import attempt
@@ -34,6 +35,7 @@ class Job:
     notes: list[str] = field(default_factory=list)
     compiled: list[object] = field(default_factory=list)  # what `torch.compile` was called on
     larger: Callable[[int], Batch | None] | None = None  # set where gradcli chose the inputs
+    imports: Imports | None = None  # as the model's own code found them
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def blamed_on(spec: Spec, key: str) -> Iterator[None]:
 def load_job(spec: Spec, device: torch.device) -> Job:
     with blamed_on(spec, "model"):
         subject: Subject = import_module(f"gradcli.load.{spec.source}").load(spec)
-    model = subject.model
+    model, imports = subject.model, Imports()
     if spec.weights and not subject.has_weights and device.type != "meta":
         with blamed_on(spec, "weights"):
             subject.notes += load_weights(model, spec.weights)
@@ -69,7 +71,9 @@ def load_job(spec: Spec, device: torch.device) -> Job:
             model.to(device)
     if torch.get_default_device().type != "cpu":  # the model's file has set it, and relies on it
         torch.set_default_device(device)
-    job = Job(spec, model, batches, loss, device, subject.description, subject.notes)
+    job = Job(
+        spec, model, batches, loss, device, subject.description, subject.notes, imports=imports
+    )
     if subject.draw and not (spec.inputs or spec.batch):
         job.larger = lambda size: drawn_batch(subject, size, device)
     return job

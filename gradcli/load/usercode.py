@@ -14,6 +14,7 @@ from typing import Any
 
 from gradcli.errors import GradcliError, suggest
 from gradcli.facts.stacks import Frame, location
+from gradcli.load.imports import look_first_in
 from gradcli.report.disk import require_file
 from gradcli.runtime import sites
 from gradcli.runtime.patching import patched
@@ -73,7 +74,8 @@ def split_reference(reference: str) -> tuple[str, str]:
 def import_code(where: str) -> ModuleType:
     if where.endswith(".py") or "/" in where:
         return _import_file(Path(where))
-    _make_importable(Path.cwd())
+    if str(Path.cwd()) not in sys.path:
+        look_first_in([str(Path.cwd())])
     with users_errors(f"importing `{where}`"), patched(sys, "argv", [where]):
         try:
             return importlib.import_module(where)
@@ -82,11 +84,6 @@ def import_code(where: str) -> ModuleType:
                 raise
     forms = "write FILE.py:NAME, MODULE:NAME, a torchvision name, or a spec ending in .yaml"
     raise GradcliError(f"no module named `{where}`", forms)
-
-
-def _make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
 
 
 def _import_file(written: Path) -> ModuleType:
@@ -105,12 +102,17 @@ def _import_file(written: Path) -> ModuleType:
         and b"from ." in path.read_bytes()
     ):
         root, names = Path.cwd(), list(path.relative_to(Path.cwd()).with_suffix("").parts)
-    for folder in (Path.cwd(), path.parent, root):
-        _make_importable(folder)
+    look_first_in(map(str, (root, path.parent, Path.cwd())))
     importlib.invalidate_caches()
     with users_errors(f"importing {written}"), patched(sys, "argv", [str(written)]):
         if len(names) > 1:
-            return importlib.import_module(".".join(names).removesuffix(".__init__"))
+            module = importlib.import_module(".".join(names).removesuffix(".__init__"))
+            if not path.samefile(module.__file__ or ""):
+                raise GradcliError(
+                    f"{written} is in a package `{names[0]}`, and the installed one is in use",
+                    "give the copy's folder another name",
+                )
+            return module
         name = path.stem
         while name in sys.modules:  # another file of that name, or a library's module
             name += "_"
@@ -135,19 +137,3 @@ def resolve(reference: str) -> Any:
             raise GradcliError(f"{where} has no `{name}`", suggest(part, known))
         found = getattr(found, part)
     return found
-
-
-@contextmanager
-def forgetting_imports() -> Iterator[None]:
-    """Leave no module of the user's behind, so that the next spec starts afresh."""
-    path, before = list(sys.path), set(sys.modules)
-    try:
-        yield
-    finally:
-        added = tuple(folder for folder in sys.path if folder not in path)
-        sys.path[:] = path
-        for name in sys.modules.keys() - before:
-            own = vars(sys.modules[name]) if isinstance(sys.modules[name], ModuleType) else {}
-            file = own.get("__file__") or ""
-            if file.startswith((*added, str(Path.cwd()))) and sites.owner(file) == "user":
-                del sys.modules[name]

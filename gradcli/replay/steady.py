@@ -1,8 +1,11 @@
-"""Take out of a pass what would hide the effect of one change: dropout, batch statistics, kinks."""
+"""Take out of a pass what would hide the effect of one change: dropout, batch statistics,
+kinks, weights that start at zero."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradcli.facts import ops
 from gradcli.runtime import private
+from gradcli.runtime.contents import readable
 from gradcli.trace.arguments import with_dropped_arguments
 
 DROPS = ("dropout", "attention", *ops.RECURRENT)
@@ -66,3 +70,21 @@ class Smooth(TorchFunctionMode):
             }
             return getattr(functional, name.replace("max", "avg"))(*args[:4], **sizes)
         return func(*args, **kwargs)
+
+
+@contextmanager
+def zeros_filled(*twins: Sequence[Tensor]) -> Iterator[bool]:
+    """Give all-zero trainable weights small numbers, twins the same. Yields whether any were."""
+    generator, kept = torch.Generator().manual_seed(0), []
+    try:
+        for first, *others in twins:
+            if first.requires_grad and first.is_leaf and readable(first) and not first.any():
+                noise = torch.randn(first.shape, generator=generator, device="cpu")
+                noise *= 0.5 / (math.prod(first.shape[1:]) if first.dim() > 1 else 25) ** 0.5
+                for tensor in (first, *others):
+                    kept.append((tensor, tensor.data))
+                    tensor.data = noise.to(first).to(tensor, copy=True)
+        yield bool(kept)
+    finally:
+        for tensor, data in reversed(kept):
+            tensor.data = data
