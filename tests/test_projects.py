@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -144,6 +145,13 @@ def test_a_training_step_that_cannot_take_the_inputs_says_so(gradcli, write):
     assert "`training_step` was not run" in gradcli("check task.py:Task --input 4x8").out
 
 
+def test_an_expectation_of_the_output_says_how_to_reach_forward(gradcli, write):
+    write("task.py", TASK)
+    line = "check task.py:Task --batch task.py:data --expect independent=0"
+    assert "add --loss sum" in gradcli(line).err
+    assert gradcli(f"{line} --loss sum --allow unused:head").status == 0
+
+
 ALLOWED = """
 class Net(nn.Module):
     def __init__(self):
@@ -213,7 +221,7 @@ class Net(nn.Module):
         self.part = {
             "optional": nn.Linear(8, 8), "decorated": Scorer(8, 8), "dropout": nn.Linear(8, 8),
             "experts": nn.ModuleList(nn.Linear(8, 8) for _ in range(8)),
-            "padding": nn.Embedding(3, 8, padding_idx=0), "code": nn.Embedding(1, 8),
+            "padding": nn.Embedding(3, 8, padding_idx=0), "code": nn.Embedding(1, 8), "softmax": nn.Linear(8, 8),
         }[way]
     def described(self, pixels):
         return self.part(pixels)
@@ -227,6 +235,9 @@ class Net(nn.Module):
             return h + (self.part.weight - h).detach()
         if self.way == "dropout":
             return h + nn.functional.dropout(self.part(x), 0.9999)
+        if self.way == "softmax":
+            scores = self.part(x)[..., None].masked_fill(x[..., None] > 0, -torch.inf)
+            return h * scores.softmax(-1).nan_to_num()[..., 0]
         if self.way == "decorated":
             return h + self.part(x)
         return h if pixels is None else h + self.described(pixels)
@@ -238,6 +249,7 @@ class Net(nn.Module):
     [
         ("optional", "add `--input pixels=SHAPE`"),
         ("experts", "no row of this batch was routed there"),
+        ("softmax", "over a dimension of size 1"),
         ("padding", "is its `padding_idx`"),
         ("code", "gives its gradient to the other operand"),
         ("dropout", "at a `p` of 0.9999"),
@@ -349,3 +361,18 @@ def test_a_module_under_two_names_is_one_line():
     layer = nn.Linear(2, 2)
     lines = repr(api.inspect(nn.Sequential(layer, layer), torch.ones(2))).splitlines()
     assert [line for line in lines if line.startswith("tied")] == ["tied: 0 = 1"]
+
+
+def test_a_checkpoint_of_a_larger_or_smaller_model(gradcli, write, net):
+    write("whole.py", "from net import Net\ndef build():\n    return nn.Sequential(Net())")
+    own = runpy.run_path("net.py")["Net"]().state_dict()
+    torch.save(
+        {f"net.{key}": each for key, each in own.items()} | {"betas": torch.ones(3)}, "large.pt"
+    )
+    torch.save(own, "own.pt")
+    large, plain = (
+        gradcli(f"inspect net.py:Net --input 2x8 --format json --weights {n}.pt")
+        for n in ("large", "own")
+    )
+    assert large.rows() == plain.rows() and "only `net.*` was loaded" in str(large.json["skipped"])
+    assert "fits `0` alone" in gradcli("check whole.py:build --input 2x8 --weights own.pt").err

@@ -260,3 +260,33 @@ def test_the_graphs_that_terms_keeps_are_not_the_scripts():
         for _ in range(7):
             step()
     assert recording.report.findings == []
+
+
+def test_the_rate_that_gradcli_chose_breaks_no_expectation(gradcli, write):
+    source = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.gain = nn.Linear(4, 2), nn.Parameter(torch.ones(2))
+        def forward(self, x):
+            return self.layer(x) * (1 + 1e-7 * self.gain)
+    """
+    write("net.py", source)
+    line = "check net.py:Net --input 3x4 --steps 5 --expect trains=gain"
+    assert gradcli(line).status == 0
+    result = gradcli(f"{line} --lr 0.01")
+    assert result.status == 1 and "by less than rounding" in result.out
+
+
+def test_a_wasted_pass_names_all_that_it_would_have_trained():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    nn.init.zeros_(model[1].weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with api.record(model) as recording:
+        for _ in range(6):
+            for _ in range(2):
+                optimizer.zero_grad()
+                (model(torch.randn(3, 4)) - 1).square().mean().backward()
+            optimizer.step()
+    (found,) = (f for f in recording.report.findings if f.code == "cleared-before-step")
+    assert len(found.subjects) == 4

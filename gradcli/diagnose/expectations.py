@@ -25,11 +25,11 @@ def _matching(timeline: Timeline, expectation: Expectation) -> list[History]:
 
 
 def require_matches(timeline: Timeline, expect: Sequence[Expectation]) -> None:
-    for each in expect:
-        if not (each.is_of_a_dimension or _matching(timeline, each)):
-            raise GradcliError(
-                f"--expect {each} matches no parameter", suggest(each.glob, timeline.named)
-            )
+    if idle := [e for e in expect if not (e.is_of_a_dimension or _matching(timeline, e))]:
+        raise GradcliError(
+            "; ".join(f"--expect {each} matches no parameter" for each in idle),
+            suggest(idle[0].glob, timeline.named),
+        )
 
 
 def held_to(timeline: Timeline, found: list[Cause], expect: Sequence[Expectation]) -> list[Cause]:
@@ -73,5 +73,7 @@ def _breach(timeline: Timeline, history: History, expectation: Expectation) -> C
     elif timeline.end and (span := history.ends("frozen")) and span.cause:
         found = replace(span.cause, step=span.first)
     elif timeline.finished and updating and not history.moved:
-        found = cause("no-update", "expect.still", at=update or history.of.assigned)
+        reason = "expect.rounded" if history.updates else "expect.still"
+        if not (history.updates and history.of.optimizers[0].stands_in):
+            found = cause("no-update", reason, at=update or history.of.assigned)
     return found and found.plus("expect.broken", "error", expectation=expectation)

@@ -743,6 +743,10 @@ expect:
   still:
     says: "{subjects:parameters} never [moves|move]"
     help: give [it|them] to an optimizer, at a rate that changes the weights
+  rounded:
+    says: "{subjects:parameters} never [moves|move]"
+    note: the optimizer steps [it|them], by less than rounding can hold
+    help: raise the learning rate, or train for more steps
 
 unmoved:
   nothing-writes:

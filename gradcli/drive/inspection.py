@@ -101,7 +101,7 @@ class Inspection:
         spec, timeline = self.spec, self.timeline
         with blamed_on(spec, "optimizer"):
             optimizer = load_optimizer(spec.optimizer, self.model) if spec.steps else None
-        steps, steered, info = [], False, events.OptimizerInfo()
+        steps, steered, info = [], False, events.OptimizerInfo(stands_in=not spec.optimizer)
         if optimizer:
             timeline.advance(events.OptimizerMade(info))
         for entry in self.passes.entries:

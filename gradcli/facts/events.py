@@ -20,6 +20,7 @@ class OptimizerInfo:
     order: int = 0  # of creation, on the same clock as `Learnable.order`
     scheduler: Stack = ()
     rate: float | None = None  # the highest of its groups, at its latest update
+    stands_in: bool = False  # gradcli chose it, so its rate says nothing of the user's training
 
 
 class VainFreeze(NamedTuple):

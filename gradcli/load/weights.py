@@ -13,9 +13,11 @@ from gradcli.load.files import read_tensors
 from gradcli.load.usercode import users_errors
 from gradcli.report.names import unwrapped
 
+PART = ".*"  # ends the path of one module's weights among those of a larger model
+
 
 def load_weights(model: nn.Module, file: str) -> list[str]:
-    """Returns a note if the file holds several state dicts that fit."""
+    """Returns a note if the file holds more than was loaded."""
     wanted = model.state_dict(keep_vars=True)
     data = read_tensors(Path(file), beside=True)
     fits = [(path, _renamed(found, wanted)) for path, found in _state_dicts(data)]
@@ -46,13 +48,15 @@ def load_weights(model: nn.Module, file: str) -> list[str]:
         f"{len(keys)} {kind}: {listing(keys, most=10)}" for kind, keys in problems.items() if keys
     ]:
         help = "build the model with the arguments that it was trained with"
+        for name, part in model.named_children():
+            if part.state_dict().keys() == state.keys():
+                help = f"it fits `{name}` alone: name that as the model, or load it in a factory"
         raise GradcliError(f"{file} does not fit the model", help, details)
     with users_errors(f"loading {file}"):
         model.load_state_dict(state, strict=False)
-    others = [path[1:] for path, other in fits if path != chosen and other.keys() == state.keys()]
-    return (
-        [f"{file} also holds {listing(others)}; only `{chosen[1:]}` was loaded"] if others else []
-    )
+    if others := [p[1:] for p, other in fits if p != chosen and other.keys() == state.keys()]:
+        return [f"{file} also holds {listing(others)}; only `{chosen[1:]}` was loaded"]
+    return [f"of {file}, only `{chosen[1:]}` was loaded"] * chosen.endswith(PART)
 
 
 def _state_dicts(
@@ -63,6 +67,10 @@ def _state_dicts(
             isinstance(v, Tensor) for v in data.values()
         ):
             yield path, data
+            prefixes = dict.fromkeys(key.partition(".")[0] for key in data)
+            for prefix in prefixes if len(prefixes) > 1 else ():
+                inner = {k.partition(".")[2]: data[k] for k in data if k.startswith(f"{prefix}.")}
+                yield f"{path}.{prefix}{PART}", inner
         for key, value in data.items() if depth < 3 else ():
             yield from _state_dicts(value, f"{path}.{key}", depth + 1)
 

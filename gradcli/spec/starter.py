@@ -39,7 +39,8 @@ def starter(spec: Spec, folder: Path) -> str:
     lines = ["# A gradcli spec. Paths are relative to this file, and flags override it."]
     lines.append(f"model: {_yaml(_moved(given.pop('model'), folder))}")
     if missing := {name: each for name, each in constructor.items() if name not in spec.args}:
-        lines.append("args:  # the model needs these; replace each null")
+        blanks = "; replace each null" * ("null" in _yaml(list(missing.values())))
+        lines.append(f"args:  # the model needs these{blanks}")
         for name, value in (given.pop("args", {}) | missing).items():
             lines.append(f"  {name}: {_yaml(value)}")
     if spec.source == "python" and not given.keys() & {"inputs", "batch"}:

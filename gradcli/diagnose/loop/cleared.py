@@ -44,7 +44,6 @@ def _wasted_passes(timeline: Timeline) -> Iterator[Cause]:
         habitual = 2 * len({share.made.step for share in shares}) > timeline.traced_steps
         if habitual and len(shares) > (1 if timeline.finished else PATIENCE):
             first, (step, backward, _) = shares[0], shares[0].made
-            found = cause(
-                "cleared-before-step", at=first.cleared or backward, of=first.names, step=step
-            )
+            names = list(dict.fromkeys(name for share in shares for name in share.names))
+            found = cause("cleared-before-step", at=first.cleared or backward, of=names, step=step)
             yield found.plus("cleared.whole-pass", backward=backward)

@@ -62,6 +62,8 @@ def _flat_op(found: Cause, block: Block, in_model: bool) -> Cause:
     source = value.sources[0] if value.sources else value
     operand, result = source.health, value.health
     constant = result is not None and (result.zero or result.low == result.high)
+    # A NaN, from a masked row, hides the range. A softmax that had saturated would hold zeros.
+    constant |= kind == "softmax" and result is not None and bool(result.nans and not result.zeros)
     if kind in ("softmax", "log_softmax", "cross_entropy") and constant and 1 in source.shape:
         return found.plus("zero.one-class", shape=source.shape)
     if block.kind == "cancels" or len(set(value.sources)) < len(value.sources):

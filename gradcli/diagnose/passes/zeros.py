@@ -13,6 +13,7 @@ from gradcli.diagnose.passes.zero_causes import Block, explain_block
 from gradcli.facts import ops
 from gradcli.facts.stacks import site
 from gradcli.facts.trace import (
+    Health,
     Node,
     Parameter,
     Value,
@@ -50,6 +51,13 @@ def _is_zero(value: Value) -> bool:
     return bool(value.health and value.health.zero)
 
 
+def _is_spent(gradient: Health | None) -> bool:
+    """Zeros, but for NaN that a mask goes on to drop. It is an earlier node that stopped it."""
+    return (
+        gradient is not None and 0 < gradient.nans == gradient.size - gradient.zeros < gradient.size
+    )
+
+
 class _Search:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
@@ -60,6 +68,8 @@ class _Search:
 
     def block(self, node: Node) -> Block:
         """A node was sent a live gradient and passed zeros on."""
+        while _is_spent(node.incoming) and self.into[node]:
+            node = self.into[node][0].sender
         value = node.value
         if value.kind in ops.STEPS:
             return Block("op", value)
