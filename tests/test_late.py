@@ -68,6 +68,7 @@ FAULTS = {
     "data": (DATA, {"data": "if bad: x[2, 1] = torch.inf"}),
     "target": (DATA, {"data": "if bad: y[2, 1] = torch.nan"}),
     "prepared": (DATA, {"data": "x[2] -= 2 * bad; x = x.log()"}),
+    "operators": (LOSS, {"data": ZERO_ROW, "loss": "(1 - (model(x) ** 2 * x[:, :2]) ** 0.5).mean()"}),
     "transposed": (FORWARD, {"data": ZERO_ROW, "forward": "h = (h.T / x.sum(1)).T"}),
     "flattened": (LOSS, {"data": ZERO_ROW, "loss": "(model(x).sigmoid() * x[:, :2]).view(-1).log().sum()"}),
 }  # fmt: skip
@@ -98,6 +99,12 @@ def test_a_spike_is_placed_and_the_replay_leaves_no_mark(late, capfd, line, part
     assert result.status == 0 and brief(found) == ("spike", 30, line, [2])
     runpy.run_path("train.py")
     assert capfd.readouterr().out == result.out
+
+
+def test_a_step_with_a_gradient_penalty_is_replayed(late):
+    slope = "torch.autograd.grad(model(z := (x / 2).requires_grad_()).square().sum(), z, create_graph=True)[0]"
+    _, (found,), _ = late(data=ZERO_ROW, loss=f"({slope} / x).mean()")
+    assert brief(found)[:3] == ("non-finite", 30, LOSS)
 
 
 def test_a_spike_from_the_weights_blames_no_op(late):
@@ -155,6 +162,16 @@ def test_what_cannot_be_saved_is_named_and_the_tensors_are_kept(gradcli, write):
     result = gradcli("inspect kept/spec.yaml")
     assert result.status == 2 and "cannot be rebuilt" in result.err
     assert b"Local.weight" in Path("kept/step.safetensors").read_bytes()
+
+
+def test_a_step_that_fails_for_what_it_lacks_names_that(late, gradcli):
+    late(
+        "--save-fault kept",
+        data=f"model.act = lambda h: h\n        {ZERO_ROW}",
+        forward="h = self.act(h) / x[:, :1]",
+    )
+    result = gradcli("check kept/spec.yaml")
+    assert result.status == 2 and "<lambda>` cannot be built" in result.err
 
 
 def test_a_full_disk_loses_neither_the_training_nor_the_report(late, monkeypatch):

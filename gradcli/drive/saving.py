@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from gradcli.errors import GradcliError
+from gradcli.facts import ops
 from gradcli.load.step import MAIN, OPS, named
 from gradcli.report import fault
 from gradcli.report.disk import replaced_by, write_text
@@ -188,12 +189,16 @@ class _Writer:
             return None
         name = getattr(value, "__name__", "")
         if name == "__get__":
-            return {"property": value.__self__.__name__}
+            return {"property": ops.name_of(value)}
         own = str(getattr(value, "__module__", "")), getattr(value, "__qualname__", "")
         if own[0] in MAIN and "<" not in own[1]:
             self._own_code += [value] * (value not in self._own_code)
             return {"code": own}
-        for module, path in (own, *((each, prefix + name) for each, prefix in OPS)):
+        # The function of an operator such as `**` bears the name of another.
+        methods = [
+            ("torch", f"Tensor.{key}") for key, each in vars(Tensor).items() if each is value
+        ]
+        for module, path in (own, *((each, prefix + name) for each, prefix in OPS), *methods):
             if module in sys.modules and named(sys.modules[module], path) == value:
                 return {"code": [module, path]}
         return None

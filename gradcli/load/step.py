@@ -23,7 +23,7 @@ from gradcli.errors import GradcliError
 from gradcli.facts.stacks import Frame
 from gradcli.load.files import read_tensors
 from gradcli.load.subject import Subject
-from gradcli.load.usercode import users_errors
+from gradcli.load.usercode import frames_of, summary, users_errors
 from gradcli.report import fault
 from gradcli.report.disk import read_text, require_file
 from gradcli.runtime import nest, private, sites
@@ -45,13 +45,30 @@ def named(owner: Any, path: str) -> Any:
     return reduce(lambda found, name: getattr(found, name, None), path.split("."), owner)
 
 
+def _incomplete(missing: list[str], *details: str) -> GradcliError:
+    return GradcliError(
+        "this step cannot be rebuilt",
+        f"define its classes and functions at the top of a file; {fault.TENSORS} has the tensors",
+        [*details, *(f"note: it was saved without {each}" for each in missing)],
+    )
+
+
 class SavedStep(nn.Module):
-    def __init__(self, roots: list[Result], seeds: list[Any], stored: Any) -> None:
+    def __init__(
+        self, roots: list[Result], seeds: list[Any], stored: Any, lacks: list[str]
+    ) -> None:
         super().__init__()
+        self._lacks = lacks
         self._loss = lambda: zip(play(roots, {}, stored), seeds or [None] * len(roots))
 
     def forward(self) -> Tensor:
-        parts = [root if seed is None else (root * seed).sum() for root, seed in self._loss()]
+        try:
+            parts = [root if seed is None else (root * seed).sum() for root, seed in self._loss()]
+        except Exception as error:
+            if self._lacks:
+                raised = [f"it raised {summary(error)}", *frames_of(error)]
+                raise _incomplete(self._lacks, *raised) from error
+            raise
         return sum(parts[1:], parts[0]).reshape(())
 
     def train(self, mode: bool = True) -> SavedStep:
@@ -114,17 +131,13 @@ class _Reader:
             call.needs = [result.call for result in results]
             self.calls.append(call)
         if any(call.function is None for call in self.calls):
-            raise GradcliError(
-                "this step cannot be rebuilt",
-                f"define the model's classes at the top of a file; the tensors are in {self.file}",
-                [f"note: it was saved without {each}" for each in data["missing"]],
-            )
+            raise _incomplete(data["missing"])
         roots, seeds = self.read(data["roots"]), self.read(data["seeds"])
         stored = {id(self.read(t)): (self.read(m), name) for t, m, name in data["stored"]}
         variables = {name: self.read(each) for name, each in data["script"]["variables"].items()}
         if self.script:
             vars(self.script).update({k: v for k, v in variables.items() if v is not None})
-        model = SavedStep(roots, seeds, stored)
+        model = SavedStep(roots, seeds, stored, data["missing"])
         for path, module in modules:
             if path is not None:
                 model.adopt(path, module)

@@ -171,6 +171,8 @@ class Tape(TorchFunctionMode):
         if name in ops.TOGGLES and args[1:] == (False,) and args[0].requires_grad:
             if value := self.tracer.known.get(args[0]):
                 value.frozen_at = sites.here()
+        elif name in ops.TOGGLES and not args[0].requires_grad:
+            self._made.pop(id(args[0]), None)  # data that has become a leaf is given, as it now is
         elif writes and args and isinstance(args[0], Tensor):
             return self._write(func, args, kwargs)
         if not torch.is_grad_enabled():
