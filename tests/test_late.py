@@ -172,6 +172,7 @@ def test_a_step_that_fails_for_what_it_lacks_names_that(late, gradcli):
     )
     result = gradcli("check kept/spec.yaml")
     assert result.status == 2 and "<lambda>` cannot be built" in result.err
+    assert "error: this step cannot be rebuilt" in result.err
 
 
 def test_a_full_disk_loses_neither_the_training_nor_the_report(late, monkeypatch):

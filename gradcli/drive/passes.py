@@ -78,6 +78,8 @@ class Passes:
         try:
             with self._autocast(), self._differentiable_rnns():
                 return self.job.model(*batch.args, **batch.kwargs)
+        except GradcliError:
+            raise
         except (Exception, SystemExit) as error:
             found = forward_error(error, self.job.model, self.job.device.type == "meta")
             if self.job.larger:
