@@ -9,9 +9,10 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
-from gradcli.diagnose.passes.statements import Path, Spread, enclosing, path_of
+from gradcli.diagnose.passes.statements import Path, Spread, enclosing, module_of, path_of
 from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Trace, Value
@@ -30,7 +31,7 @@ def reentries(trace: Trace, steering: bool) -> dict[Value, list[Value]]:
             on_line[frame.file, frame.line].append(value)
 
     for stack, escapes in by_stack.items():
-        used, steered = _lines_reached(stack)
+        used, steered = _lines_reached(stack, tuple(map(module_of, stack)))
         steered = steered if steering else set()
         for line in used | steered:
             linked: dict[tuple[Stack, str], int] = defaultdict(int)
@@ -43,8 +44,13 @@ def reentries(trace: Trace, steering: bool) -> dict[Value, list[Value]]:
     return links
 
 
-def _lines_reached(stack: Stack) -> tuple[set[Line], set[Line]]:
-    """The lines that use the escaped value, and the lines that it decides to run."""
+@lru_cache(maxsize=256)
+def _lines_reached(stack: Stack, _: tuple[ast.Module, ...]) -> tuple[set[Line], set[Line]]:
+    """The lines that use the escaped value, and the lines that it decides to run.
+
+    Every step asks again, and a trainer's class takes a second to follow. So the answer is kept
+    for as long as the files stay the same.
+    """
     used: set[Line] = set()
     steered: set[Line] = set()
     inner, callee = Spread(None, returned=True), None
@@ -54,6 +60,7 @@ def _lines_reached(stack: Stack) -> tuple[set[Line], set[Line]]:
         if not (inner.returned or filled):
             break
         spread = Spread(frame.line if inner.returned else None, {frame.line: filled})
+        spread.is_caller = callee is not None
         spread.follow(scopes[-1].body, set())
         lasting = {path for path in spread.stored if path[0] == "self" and path[1:]}
         for method in scopes[-2].body if lasting and scopes[1:] else ():

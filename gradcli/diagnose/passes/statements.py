@@ -26,9 +26,13 @@ def _parse(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
+def module_of(frame: Frame) -> ast.Module:
+    return _parse("".join(linecache.getlines(frame.file)))
+
+
 def enclosing(frame: Frame) -> list[Any]:
     """The module, classes and functions around a line, outermost first."""
-    tree = _parse("".join(linecache.getlines(frame.file)))
+    tree = module_of(frame)
     return [tree] + [
         node
         for node in ast.walk(tree)
@@ -46,6 +50,7 @@ class Spread:
     steered: set[int] = field(default_factory=set)  # that run or not because of it
     stored: set[Path] = field(default_factory=set)
     returned: bool = False
+    is_caller: bool = False  # the value comes out of a call on `line`
 
     def follow(self, body: list[ast.stmt], held: set[Path]) -> set[Path]:
         """From the paths that hold the value before these statements to those that do after."""
@@ -73,19 +78,24 @@ class Spread:
         filled = {path for line in lines for path in self.given.get(line, ())}
         self.stored |= filled
         starts = self.line in lines
-        if not starts and not _overlap(_reads(head), held):
+        reads = bool(held) and _overlap(_reads(head), held)
+        if not (starts or reads):
             whole = {path_of(n) for n in targets if not isinstance(n, ast.Subscript)}
             ended = whole if isinstance(node, ast.Assign | ast.AnnAssign) else ()
             return {p for p in held if not any(n and p[: len(n)] == n for n in ended)} | filled
-        self.lines.update(lines)
+        callees = [n.func for n in nodes if isinstance(n, ast.Call)]
+        # In `x = f()`, the ops under this line are f's own, or those of its next call.
+        only_calls = len(callees) == 1 and isinstance(getattr(node, "value", None), ast.Call)
+        if reads or not (self.is_caller and only_calls):
+            self.lines.update(lines)
+            methods = (each for each in callees if isinstance(each, ast.Attribute))
+            targets += [each.value for each in methods if each.attr in FILLS]
         self.returned |= isinstance(node, ast.Return)
         if isinstance(node, ast.If | ast.While | ast.For):
             self.steered.update(range(lines.stop, end))
-        callees = [n.func for n in nodes if isinstance(n, ast.Call)]
         picks = [callee.slice for callee in callees if isinstance(callee, ast.Subscript)]
         if picks and (starts or _overlap(_reads(picks), held)):  # as in `self.experts[i](x)`
             self.steered.update(lines)
-        targets += [c.value for c in callees if isinstance(c, ast.Attribute) and c.attr in FILLS]
         bound = set(filter(None, map(path_of, targets)))
         self.stored |= bound
         return held | bound | filled
