@@ -18,7 +18,7 @@ from gradcli.facts.trace import Trace
 from gradcli.load.usercode import summary
 from gradcli.loop.call import BackwardCall
 from gradcli.loop.observer import Observer
-from gradcli.replay.again import traced_again
+from gradcli.replay.again import remembered, traced_again
 from gradcli.runtime import private
 from gradcli.trace.tape import TapedPass
 
@@ -40,6 +40,8 @@ class Hindsight:
         self._step = self._looks = 0
         self._scaler: object = None
         self._obstacle = ""
+        if folder:
+            observer.tape.remember = remembered
 
     @property
     def spec(self) -> str:

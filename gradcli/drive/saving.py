@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from gradcli.errors import GradcliError
 from gradcli.facts import ops
 from gradcli.load.step import MAIN, OPS, named
+from gradcli.replay.again import rewound
 from gradcli.report import fault
 from gradcli.report.disk import replaced_by, write_text
 from gradcli.runtime import private, sites
@@ -46,21 +47,23 @@ def save_pass(
     calls = calls_behind(taped.roots)
     writer = _Writer(calls, name_of)
     modules = [(next(iter(paths_of(each)), None), each) for each in modules_of(calls)]
-    data = {
-        "format": fault.FORMAT,
-        "version": fault.VERSION,
-        "step": step,
-        "modules": [[path, writer.write(m, path or type(m).__name__)] for path, m in modules],
-        "calls": [writer.call(call, f"call{index}") for index, call in enumerate(calls)],
-        "roots": writer.write(taped.roots, "loss"),
-        "seeds": writer.write(list(taped.seeds), "seed"),
-        "stored": [
-            [writer.write(tensor, name), writer.write(module, name), name]
-            for tensor, module, name in left_in_modules(calls)
-        ],
-        "script": writer.script(),
-        "missing": writer.missing,
-    }
+    stored = list(left_in_modules(calls))
+    with rewound(calls):
+        data = {
+            "format": fault.FORMAT,
+            "version": fault.VERSION,
+            "step": step,
+            "modules": [[path, writer.write(m, path or type(m).__name__)] for path, m in modules],
+            "calls": [writer.call(call, f"call{index}") for index, call in enumerate(calls)],
+            "roots": writer.write(taped.roots, "loss"),
+            "seeds": writer.write(list(taped.seeds), "seed"),
+            "stored": [
+                [writer.write(tensor, name), writer.write(module, name), name]
+                for tensor, module, name in stored
+            ],
+            "script": writer.script(),
+            "missing": writer.missing,
+        }
     try:
         folder.mkdir(exist_ok=True, parents=True)
         (folder / fault.SPEC).unlink(missing_ok=True)

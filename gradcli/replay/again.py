@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Trace
 from gradcli.replay.eager import eagerly
-from gradcli.replay.snapshot import gradients_aside
+from gradcli.replay.snapshot import Snapshot, gradients_aside
 from gradcli.replay.undisturbed import undisturbed
 from gradcli.runtime import nest, private
 from gradcli.runtime.inventory import Entry
 from gradcli.trace.playback import calls_behind, left_in_modules, modules_of, play
 from gradcli.trace.recorder import Recorder
-from gradcli.trace.tape import TapedPass
+from gradcli.trace.tape import LARGEST_DATA, Call, TapedPass
 
 
 def traced_again(
@@ -35,7 +36,7 @@ def traced_again(
     copies: dict[int, Tensor] = {}
     recorder.begin(probed, closely=True)
     with private.observed(), eagerly(), torch.enable_grad(), undisturbed(modules, tracer):
-        with recorder.tracing(watching=False):
+        with rewound(calls), recorder.tracing(watching=False):
             roots = play(taped.roots, copies, stored)
             with private.unobserved():
                 leaves = [t for t, v in tracer.known.items() if t.requires_grad and t.is_leaf]
@@ -56,3 +57,27 @@ def traced_again(
             if stack := written_at(tensor):
                 tracer.note_write(copies.get(id(tensor), tensor), "", stack)
     return trace
+
+
+def remembered(module: nn.Module) -> Callable[[], None] | None:
+    """Its buffers and attributes, before a forward pass spoils them. Not if they are large."""
+    with private.unobserved(), suppress(Exception):
+        small = sum(each.numel() for each in module.buffers()) <= LARGEST_DATA
+        return Snapshot(module).restore if small else None
+    return None
+
+
+@contextmanager
+def rewound(calls: Sequence[Call]) -> Iterator[None]:
+    """With the modules as the calls found them, where that was remembered."""
+    rewinds = [call.rewind for call in reversed(calls) if call.rewind]
+    with private.unobserved():
+        now = Snapshot(nn.ModuleList(modules_of(calls) if rewinds else []))
+    try:
+        with private.unobserved():
+            for rewind in rewinds:
+                rewind()
+        yield
+    finally:
+        with private.unobserved():
+            now.restore()

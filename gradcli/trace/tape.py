@@ -31,6 +31,7 @@ LARGEST_DATA = 1 << 24  # elements; more is a data set, which is not kept alive
 DEEPEST_DATA = 16  # ops in a row; a longer chain is a running total
 OLDEST = 4  # backward passes that an entry outlasts
 QUIET_CALLS = 3  # after so many without a random number, a module's random state is not kept
+MOST_WRITES = 20  # lines
 SELECTS = ops.LOOKUPS | ops.JOINS | ops.RESHAPES | ops.KEEPS_NUMBERS | ops.COPIES
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 
@@ -47,6 +48,7 @@ class Call:
     order: int = 0
     born: int = 0  # the backward pass before the oldest entry that it needs
     depth: int = 0
+    rewind: Callable[[], None] | None = None  # puts a module back as the call found it
 
 
 @dataclass(slots=True, eq=False)
@@ -90,6 +92,9 @@ class Tape(TorchFunctionMode):
         self.written: IdentityMap[Tensor, Stack] = IdentityMap()  # without a gradient, and last
         self._made: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
         self._quiet: dict[tuple[int, bool], int] = {}
+        self.weights_written: dict[Stack, None] = {}  # since someone last emptied it
+        self.remember: Callable[[nn.Module], Callable[[], None] | None] | None = None
+        self._remembered: set[int] = set()  # modules, since the last backward pass
         self._order = self._passes = 0
         self._thread = threading.get_ident()
 
@@ -149,6 +154,9 @@ class Tape(TorchFunctionMode):
         key = id(getattr(function, "__self__", function)), getattr(function, "training", True)
         if (quiet := self._quiet.get(key, 0)) < QUIET_CALLS and not private.ops_are_recorded():
             call.random = RandomState()
+        if self.remember and isinstance(function, nn.Module) and key[0] not in self._remembered:
+            self._remembered.add(key[0])
+            call.rewind = self.remember(function)
         output = run(*args, **kwargs)
         if call.random and quiet >= 0:
             if len(self._quiet) > 1000:
@@ -229,7 +237,9 @@ class Tape(TorchFunctionMode):
         elif private.is_leaf(target):  # from here on it is given, as it now is
             self._made.pop(id(target), None)
             self._made.pop(id(private.base(target)), None)
-            self.written[target] = sites.here()
+            stack = self.written[target] = sites.here()
+            if target.requires_grad and len(self.weights_written) < MOST_WRITES:
+                self.weights_written[stack] = None
         return output
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
@@ -266,6 +276,7 @@ class Tape(TorchFunctionMode):
         """The pass that a backward starts from, if it is on the tape."""
         found = [entry[1] for root in roots if (entry := self._made.get(id(root)))]
         self._passes += 1
+        self._remembered.clear()
         if not self._passes % OLDEST:
             for key, (_, result) in list(self._made.items()):
                 if result.call.born < self._passes - OLDEST:
