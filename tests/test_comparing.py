@@ -267,3 +267,8 @@ def test_gradients_that_are_all_zero_do_not_agree():
     a, b = (nn.Sequential(nn.Linear(4, 4), nn.Threshold(100, 1)) for _ in range(2))
     with pytest.raises(api.GradcliError, match="nothing was compared"):
         api.diff(a, b, torch.randn(3, 4))
+
+
+def test_dropout_is_no_difference_under_accumulation():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3), nn.Linear(8, 2))
+    assert not api.diff(model, None, torch.randn(4, 8), vs={"accumulate": 2}).differs

@@ -325,3 +325,52 @@ def test_no_step_is_reported_from_a_part_of_its_passes(gradcli, write, monkeypat
         assert step["grad_norm"] == pytest.approx(float(norms[step["step"]]), rel=1e-5)
         values = [term["weight"] * term["value"] for term in step.get("terms", ())]
         assert not values or sum(values) == pytest.approx(step["loss"], rel=1e-5)
+
+
+def test_a_saved_step_has_the_state_from_before_its_forward_pass(late, gradcli, capfd):
+    spoils = "self.mean.add_(h.detach().mean(0)); h = h - self.mean"
+    data = "step or model.register_buffer('mean', torch.zeros(6)); x[2] *= not bad; x = x / x.sum(1, keepdim=True)"
+    result, (found,), _ = late("--save-fault kept", data=data, forward=spoils)
+    runpy.run_path("train.py")
+    assert capfd.readouterr().out == result.out
+    again = gradcli("check kept/spec.yaml --format json").json["findings"][0]
+    assert brief(found)[2:] == brief(again)[2:] == (DATA, [2])
+
+
+def test_a_late_nan_shows_no_update_by_hand(late):
+    *_, report = late("--fail-fast", **FAULTS["forward"][1])
+    assert [call["name"] for call in report["loop"] if call["kind"] == "update"] == ["Adam"]
+
+
+TWO_MODELS = """
+torch.manual_seed(0)
+actor, critic, x = nn.Linear(3, 3), nn.Linear(3, 1), torch.randn(8, 3)
+first, second = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (critic, actor))
+search = torch.optim.LBFGS(critic.parameters(), lr=0.01, max_iter=3)
+def closure(scale=1):
+    (loss := (critic(x) - 1).square().mean() * scale).backward()
+    return loss.item()
+for step in range(40):
+    first.zero_grad()
+"""
+IRREGULAR = {
+    "delayed": "closure(); first.step()\n    if step % 2: second.zero_grad(); critic(actor(x)).sum().backward(); second.step()",
+    "short": "[closure(n + 1) for n in range(3 if step % 7 else 2)]; first.step()",
+    "search": "search.step(lambda: search.zero_grad() or closure())",
+}
+
+
+@pytest.mark.parametrize("kind", IRREGULAR)
+def test_the_curve_of_an_irregular_loop_is_the_same_traced_or_not(
+    gradcli, write, monkeypatch, kind
+):
+    write("train.py", f"{TWO_MODELS}    {IRREGULAR[kind]}")
+
+    def curve():
+        gradcli("run --out r.json train.py")
+        points = json.loads(Path("r.json").read_text())["curve"]
+        return [point[key] for point in points for key in ("step", "loss", "grad_norm")]
+
+    traced = curve()
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
+    assert len(traced) == 120 and curve() == pytest.approx(traced, rel=1e-4)

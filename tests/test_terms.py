@@ -216,3 +216,40 @@ def test_verify_sees_a_gradient_that_was_changed_out_of_sight():
 
     report = api.inspect(Parts(combine), torch.randn(5, 4), verify=True)
     assert [found.code for found in report.failures()] == ["wrong-backward"]
+
+
+AGENT = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+    def forward(self, x):
+        return self.layer(x)
+class Agent:
+    def __init__(self):
+        self.a, self.b, self.queue = Net(), Net(), torch.zeros(8, 4)
+        self.optimizer = torch.optim.SGD([*self.a.parameters(), *self.b.parameters()], lr=0.1)
+    def update(self, x, row):
+        loss = (self.b(self.a(x)) @ self.queue.T).logsumexp(1).mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        with torch.no_grad():
+            self.queue[row] = self.a(x)[0]
+        return loss.item()
+agent = Agent()
+for step in range(8):
+    logged = agent.update(torch.tensor([[step + 0.5] * 4]), step)
+"""
+
+
+def test_an_agent_with_a_queue_reads_as_one_step(gradcli, write):
+    write("train.py", AGENT)
+    gradcli("run --terms --out r.json train.py")
+    report = gradcli("show r.json --format json")
+    assert (
+        report.json["steps"][-1]["terms"][0]["formula"]
+        == "mean(logsumexp(agent.b() @ data[8x4].T, 1))"
+    )
+    assert {name.rpartition(".layer")[0] for name in report.rows()} == {"agent.a", "agent.b"}
+    assert ".item()" not in str(report.json["findings"])

@@ -290,3 +290,16 @@ def test_a_wasted_pass_names_all_that_it_would_have_trained():
             optimizer.step()
     (found,) = (f for f in recording.report.findings if f.code == "cleared-before-step")
     assert len(found.subjects) == 4
+
+
+def test_a_clip_of_zeros_is_not_active():
+    model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 1))
+    nn.init.zeros_(model[1].weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with api.record(model) as recording:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(3, 4)).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1e3)
+            optimizer.step()
+    assert [call.active for call in recording.report.loop if call.kind == "clip"] == [0]

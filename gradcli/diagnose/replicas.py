@@ -66,6 +66,8 @@ class Replicas:
             return
         (step, sketch), replica, self._waiting = self._waiting, self._replica, None
         numbers: dict[str, list[float]] = {}
+        for stack in sketch.writes if step else ():
+            self._act("write", stack, step)
         for learnable in sorted(sketch.homes, key=lambda each: each.name):
             wrapping, peers, made, written = sketch.homes[learnable]
             if written and not step:

@@ -45,6 +45,7 @@ class OpenStep:
     unapplied: int = 0  # passes since the last update
     stepped: set[OptimizerInfo] = field(default_factory=set)
     ended: bool = False  # since the last backward, gradients were cleared or applied by hand
+    evaluated: bool = False  # an optimizer has taken up the gradients, and may ask for more
     superseded: bool = False  # an optimizer has been made since its update
     traced: bool = False
     untraced: bool = False  # some pass was, so sums over the traced ones are not the step's

@@ -100,6 +100,8 @@ class Timeline:
             case events.Backward():
                 self._backward(event)
                 self.misuses.hear(event, step.number)
+            case events.LateReading(gap):
+                step.add_gap(gap)
             case events.Clear(parameters, stack, by_hand):
                 step.ended = True
                 for history in self._known(parameters):
@@ -182,8 +184,8 @@ class Timeline:
             over = step.ended or (idle and not any(h.pending for h in self.named.values()))
         if over and step.passes:
             self._next_step()
-        elif step.ended and not step.stepped:  # as in a line search
-            step.loss = None
+        elif (step.ended or step.evaluated) and not step.stepped:  # as in a line search
+            step.loss, step.evaluated = None, False
 
     def _count_pass(self, kept: bool) -> None:
         self.passes += 1
@@ -288,6 +290,7 @@ class Timeline:
         step, optimizer = self.step, event.optimizer
         self._update_starts(optimizer)
         self.updates[optimizer] += 1
+        self.step.evaluated = True
         if event.rate is not None:
             optimizer.rate = event.rate
             self.handling.follow_rate(optimizer, event.rate, self.step.number)

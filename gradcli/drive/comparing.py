@@ -87,6 +87,8 @@ def diff_jobs(a: Job, b: Job, request: Request, recorders: tuple[Recorder, Recor
             _require_signal(result)
         if result.differs and request.versus.accumulate == 1:
             result.divergence = pair.parting(result, gap)
+        elif result.differs and pair.both_drew:
+            result.differences.append("the model draws other random numbers in each micro-batch")
     result.pairs = {own: name for name, own in pairs.items() if name != own}
     result.differences += sides[1].notes
     result.of_models = True
@@ -150,7 +152,7 @@ class _Pair:
             if result.differs and gap is not None and self.both_drew:
                 a, b = Steady(), Steady()
                 steadied = self.compare(a, b)
-                if a.rates and sorted(a.rates) == sorted(b.rates):
+                if a.rates and sorted(a.rates * self.sides[1].versus.accumulate) == sorted(b.rates):
                     first, self.steady = steadied, True
                     first[0].differences += [OTHER_DRAWS] * (not first[0].differs)
             if first[0].differs and not (first[0].outputs_differ or first[0].factor or self.steady):

@@ -89,6 +89,13 @@ class Gap:
 
 
 @dataclass
+class LateReading:
+    """The figures of passes that were left unread, since more were expected before the update."""
+
+    gap: Gap
+
+
+@dataclass
 class Clear:
     """Gradients became None or zero."""
 
@@ -275,6 +282,7 @@ class Sketch:
 
     homes: dict[Learnable, Home]
     figures: dict[Learnable, list[float]]
+    writes: Collection[Stack] = ()  # to weights, outside any optimizer, since the last sketch
 
 
 @dataclass
@@ -289,6 +297,7 @@ Event = (
     | BackwardStarts
     | Backward
     | Gap
+    | LateReading
     | Clear
     | Rewrite
     | Read

@@ -112,8 +112,11 @@ class Adjustments:
         event = events.Clip(sites.loop_call(), by, limit, len(tensors))
         if observer.following:
             event.parameters = list(filter(None, map(observer.registry.learnables.get, tensors)))
+            nonzero = {
+                each for each, seen in observer.changes.seen.items() if seen.grad is not None
+            }
             found = observer.changes.look(event.parameters)
-            event.changed = bool(found.rewritten or found.cleared)
+            event.changed = bool(found.rewritten or nonzero.intersection(found.cleared))
             hear(event)
         elif limit is not None and isinstance(norm, Tensor) and readable(norm):
 

@@ -25,6 +25,7 @@ class FiniteCheck:
         self._ever_fed: set[Learnable] = set()
         self.unchecked = False
         self._losses: list[float] = []
+        self._scalar = False  # the last loss was
         self._norms: list[list[float]] = []
         self.passes = 0  # since the last update
         self._after: object = None  # the optimizer that made it
@@ -54,6 +55,7 @@ class FiniteCheck:
         readings, kept = self.readings, call.returned is None
         for root in call.roots:
             read_total(readings, root.detach(), self._losses.extend)
+            self._scalar = root.numel() == 1
         self.unchecked = may_wait and kept and self.passes < self._usual.get(self._after, 0)
         if self.unchecked:
             return Gap(finite=False)
@@ -68,6 +70,7 @@ class FiniteCheck:
         if call.scaler and isinstance(scale := private.loss_scale(call.scaler), Tensor):
             readings.add(scale, scales.extend)
         readings.fetch()
+        has_loss = self._scalar and bool(self._losses)
         loss, loose, self._losses[:], self._norms = sum(self._losses), self._norms, (), []
         call.earlier_loss = None if math.isfinite(loss) else loss
         gap = Gap(math.isfinite(loss + sum(map(sum, loose)) + sum(norms)), kept)
@@ -79,7 +82,7 @@ class FiniteCheck:
         gap.idle = self._ever_fed - fed if kept else None
         if factor := scales[-1]:
             gap.squares = self.squares(having, norms, factor, list(chain(*loose)))
-            gap.loss = loss / factor if call.roots and call.roots[0].numel() == 1 else None
+            gap.loss = loss / factor if has_loss else None
         return gap
 
     def squares(

@@ -81,6 +81,8 @@ class Observer:
         self._tracing = True
         self.saw_backward = False
         self._inputs_measured = 0
+        self._fed: set[events.OptimizerInfo] = set()  # by the last backward pass that fed any
+        self._turns = False  # optimizers take turns
         self._finite = True  # the last backward pass was
         self._scaler: Any = None  # of the last backward pass
         self._thread = threading.get_ident()
@@ -199,7 +201,7 @@ class Observer:
             pass
 
     def _before_backward(self, call: BackwardCall) -> Before | None:
-        before, feeds = None, set()
+        before = None
         self.routine.end()
         if self.following:
             self.look()
@@ -207,9 +209,7 @@ class Observer:
             self.look(self.changes.sample())
         if self._measuring:
             before = self._prepare(call)
-            reached = filter(None, map(self.registry.learnables.get, before.leaves))
-            feeds = {optimizer for learnable in reached for optimizer in learnable.optimizers}
-        self.hear(events.BackwardStarts(feeds))
+        self.hear(events.BackwardStarts(self._feeds(call, before)))
         self.listener.backward_starts(call)
         if not self._measuring:  # a new step may have begun
             return None
@@ -219,6 +219,17 @@ class Observer:
         if before.traced:
             self.listener.backward_comes(call, before.members)
         return before
+
+    def _feeds(self, call: BackwardCall, before: Before | None) -> set[events.OptimizerInfo]:
+        """Where optimizers take turns, only the graph tells whether a pass begins a new step."""
+        if not (before or self._turns):
+            return set()
+        leaves = before.leaves if before else self.measurer.leaves(call.roots)
+        reached = filter(None, map(self.registry.learnables.get, leaves))
+        feeds = {optimizer for learnable in reached for optimizer in learnable.optimizers}
+        self._turns |= bool(feeds and self._fed - feeds)
+        self._fed = feeds or self._fed
+        return feeds
 
     def _prepare(self, call: BackwardCall) -> Before:
         self.in_thread = threading.get_ident() != self._thread
@@ -235,6 +246,8 @@ class Observer:
         elif not (before or call.error or self.measurer.used_up):
             event = self._check(call)
         if event is None:
+            if not (before or self.following):  # the weights have moved unseen meanwhile
+                self.hear(events.Write(self.changes.look().moved, by_hand=False))
             before = before or Before(self.registry.take(self.measurer.leaves(call.roots)))
             event = self.measurer.after(before, call)
             given = {m.learnable: m.tensor for m in before.members if m.tensor.is_leaf}
@@ -254,7 +267,7 @@ class Observer:
         self._tracing = self.listener.traces()
         if self.following or self._tracing:
             self.recorder.begin(probed=self._tracing, keep_leaves=True)
-        elif self.updates.served is not None and self.checker.is_routine(call):
+        elif not (self.updates.served is None or self._turns) and self.checker.is_routine(call):
             self.routine.begin(self.listener.leeway())
 
     def _check(self, call: BackwardCall, may_wait: bool = True) -> events.Gap | None:
@@ -312,7 +325,9 @@ class Observer:
     def check_late(self) -> None:
         """An update has come sooner than usual, or with gradients that no seen backward made."""
         with self.recorder.tracer.guard:
-            call = BackwardCall([], self._scaler)
-            if self._check(call, may_wait=False) is None:
+            call, waited = BackwardCall([], self._scaler), self.checker.unchecked
+            if (gap := self._check(call, may_wait=False)) and waited:
+                self.hear(events.LateReading(gap))
+            elif gap is None:
                 self.hear(events.BackwardStarts())
                 self._after_backward(call, Before(self.registry.take(())))

@@ -96,7 +96,8 @@ class Replicas:
                 wrapping = _WRAPPING[known.wanted.get(parameter)]
                 local = name in wrapper.parameters_to_ignore
                 homes[id(parameter)] = None if local else (wrapping, known)
-        event = events.Sketch({}, {})
+        event = events.Sketch({}, {}, list(self.observer.tape.weights_written))
+        self.observer.tape.weights_written.clear()
         for tensor, learnable in self.registry.learnables.items():
             trained = tensor.requires_grad and (learnable.optimizers or learnable.model is not None)
             whole = readable(tensor) and not learnable.sharded and tensor.layout is torch.strided

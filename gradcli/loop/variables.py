@@ -28,7 +28,8 @@ def variable_names() -> dict[int, str]:
         # A loop variable comes after the name that its object was created under.
         for name, value in level:
             if issubclass(type(value), Tensor | nn.Module):
-                names.setdefault(id(value), name.removeprefix("self."))
+                if names.get(id(value), "self") == "self":  # which is a name only inside it
+                    names[id(value)] = name.removeprefix("self.")
             elif id(value) not in seen:
                 seen.add(id(value))
                 deeper += [(f"{name}.{key}", part) for key, part in _inside(value)]

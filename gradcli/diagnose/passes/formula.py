@@ -80,7 +80,10 @@ class _Writer:
             self.texts[value] = text
         parts = [self.texts[term].text]
         for name, meaning in reversed(self.defined.items()):  # but not what was left out as data
-            if any(re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.(])", part) for part in parts):
+            if any(
+                re.search(rf"(?<![\w.]){re.escape(name)}(?![\w(]|\.(?!T\b))", part)
+                for part in parts
+            ):
                 parts.append(f"{name} = {meaning}")
         return parts[0] + (", where " + "; ".join(parts[1:]) if parts[1:] else "")
 
@@ -102,12 +105,21 @@ class _Writer:
 
     def operands(self, value: Value) -> list[Value]:
         given = not self.flow.has_history(value) and value.variables and not value.in_loss
-        if value in self.names or value.returned or value.time < self.flow.trace.start or given:
+        if value in self.names or value.returned or given or self.is_state(value):
             return []
         if value.helper:  # all that `log_prob` or `kl_divergence` did is one call
             inside = reach([value], lambda v: v.sources if v.helper else ())
             return sorted((v for v in inside if not v.helper), key=lambda each: each.time)
         return list(value.sources[:-1] if value.opaque and value.inner else value.sources)
+
+    def is_state(self, value: Value) -> bool:
+        """It comes from an earlier step, as a queue does, even if it has been written to since."""
+        trace = self.flow.trace
+        while not value.live and value.sources and ops.writes_first_argument(value.op):
+            if value.time < trace.since:
+                break
+            value = value.sources[0]
+        return value.time < (trace.start if value.live else trace.since)
 
     def shown(self, value: Value) -> list[Value]:
         call = value.returned
@@ -123,7 +135,8 @@ class _Writer:
             called = f"{call.path}({given if len(given) < DATA_LENGTH else '...'}){call.part}"
             return Text(f"detach({called})" if not value.live and call.gradients_off else called)
         if not operands:
-            return Text(self.name(value) or _unnamed(value))
+            kept = self.is_state(value) and value.size > 1 and f"data[{shape_text(value.shape)}]"
+            return Text(self.name(value) or kept or _unnamed(value))
         text = self.op(value, operands)
         stops = value.cut in ("detached", "no-grad") or value.op in ("detach", "data")
         hidden = value.op not in ("detach", "data") or self.flow.has_history(value)
