@@ -372,5 +372,8 @@ def test_the_curve_of_an_irregular_loop_is_the_same_traced_or_not(
         return [point[key] for point in points for key in ("step", "loss", "grad_norm")]
 
     traced = curve()
+    if kind == "delayed":  # the critic alone, though an optimizer that never steps holds it too
+        assert traced[8] < traced[2] < traced[5]
     monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
-    assert len(traced) == 120 and curve() == pytest.approx(traced, rel=1e-4)
+    assert len(traced) == 120 and None not in traced
+    assert curve() == pytest.approx(traced, rel=1e-4)

@@ -64,7 +64,9 @@ def train(rank, mode):
     optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=0.05)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 4)
     torch.manual_seed(rank)
-    for step in range(8):
+    for step in range(150 if mode == "restored" else 8):
+        if mode == "restored" and (rank, step) == (0, 120):
+            inner[0].load_state_dict(head.state_dict())  # restored
         optimizer.zero_grad()
         x = torch.randn(6, 4)
         with model.no_sync() if mode in ("no sync", "local") and step > 1 else contextlib.nullcontext():
@@ -95,7 +97,7 @@ if __name__ == "__main__":
 def test_each_way_of_drifting_apart_gets_its_line_and_step(write):
     write("train.py", JOBS)
     steps = {"bypass": 0, "no sync": 2, "outside": 0, "clip": 0, "unfrozen": 0, "loaded": 0}
-    steps["schedule"] = 4
+    steps |= {"schedule": 4, "restored": 119}  # a step lasts until the next one's backward
     status, _, report = finished(python(*GRADCLI, "train.py", "fork", "gather", *steps))
     expected = {("ranks-diverge", mode, step) for mode, step in steps.items()}
     assert status == 1 and alarms(report) == expected | {("cut-path", "gather", 0, 0, 1)}

@@ -26,7 +26,7 @@ def test_two_optimizers_share_a_step():
     second = run.split_off("g")
     for _ in range(3):
         run.clear("d"), run.backward(g="detached"), run.update()
-        run.clear("g"), run.backward(feeds=[run.optimizer, second]), run.update(second)
+        run.clear("g"), run.backward(feeds=[{run.optimizer}, {second}]), run.update(second)
     assert (run.verdict(), run.timeline.step_count) == ([], 3)
 
 

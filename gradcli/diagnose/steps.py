@@ -52,6 +52,7 @@ class OpenStep:
     overflowed: bool = False  # under a GradScaler
     notable: bool = False  # never thinned out of the report
     loss: float | None = None
+    later: Gap = field(default_factory=Gap)  # since the last update: it may be the next step's
     latest: dict[History, Outcome] = field(default_factory=dict)  # after the last backward
     applied: dict[History, Outcome] = field(default_factory=dict)  # as each update found them
     scale: dict[int, Cause | None] = field(default_factory=dict)  # by phase
@@ -69,8 +70,7 @@ class OpenStep:
         self.latest = {
             h: earlier[h].then(new) if h in earlier else new for h, new in outcomes.items()
         }
-        if loss is not None and not self.stepped:
-            self.loss = (self.loss or 0.0) + loss
+        self._add_loss(loss)
         leaves = {row.name for row in tensors if row.is_leaf}
         self.tensors = [row for row in self.tensors if not (row.is_leaf and row.name in leaves)]
         seen = Counter(row.name for row in self.tensors)
@@ -80,11 +80,19 @@ class OpenStep:
 
     def add_gap(self, gap: Gap) -> None:
         self.untraced = True
-        if gap.loss is not None and not self.stepped:
-            self.loss = (self.loss or 0.0) + gap.loss
+        self._add_loss(gap.loss)
+        self.later.squares = gap.squares
         for owner, square in gap.squares.items():
             if owner not in self.stepped:
                 self.squares[owner] = square
+
+    def _add_loss(self, loss: float | None) -> None:
+        if loss is None:
+            return
+        if self.stepped:
+            self.later.loss = (self.later.loss or 0.0) + loss
+        else:
+            self.loss = (self.loss or 0.0) + loss
 
     def _measured_norm(self) -> float | None:
         """Without the gradients of inputs, where anything else has one."""

@@ -174,10 +174,13 @@ class Timeline:
             self.updated_at.pop(oldest, None)
             self.handling.rates.pop(oldest, None)
 
-    def _backward_starts(self, feeds: Collection[OptimizerInfo]) -> None:
+    def _backward_starts(self, feeds: Collection[events.Holders]) -> None:
         step = self.step
         if self.updates:
-            over = bool(step.stepped) and step.stepped.issuperset(feeds or self._last_round)
+            # Of two optimizers that hold a weight, one may wait for a later stage of training.
+            active = self._last_round and self._last_round | step.stepped
+            due = [holders & active or holders for holders in feeds] or [self._last_round]
+            over = bool(step.stepped) and all(map(step.stepped.issuperset, due))
             over |= step.superseded
         else:  # with no optimizer and nothing pending, there is nothing to add to
             idle = self._following and not self.optimizers
@@ -281,6 +284,7 @@ class Timeline:
             self._next_step()
             self.step.latest, self.step.passes = step.latest, step.unapplied
             self.step.terms = {0: terms}
+            self.step.add_gap(step.later)
             self.step.overflowed, self.step.traced = step.overflowed, step.traced
             self.step.untraced = step.untraced
         if not self._training and self.passes:
@@ -317,7 +321,7 @@ class Timeline:
             return  # a step before any backward, as to set a warm-up going
         self.scaler_skips += step.overflowed and not step.stepped
         step.stepped.add(optimizer)
-        step.unapplied = 0
+        step.unapplied, step.later = 0, events.Gap()
         if step.latest:
             self.updated_at[optimizer] = event.stack
             moved = {history: history.row.status for history in self._known(event.moved)}

@@ -55,9 +55,13 @@ class OptimizerMade:
     optimizer: OptimizerInfo
 
 
+Holders = frozenset[OptimizerInfo]
+"""The optimizers that hold one parameter."""
+
+
 @dataclass
 class BackwardStarts:
-    feeds: Collection[OptimizerInfo] = ()  # whose parameters it will reach, where that is known
+    feeds: Collection[Holders] = ()  # of the parameters that it will reach, where that is known
 
 
 @dataclass

@@ -81,7 +81,7 @@ class Observer:
         self._tracing = True
         self.saw_backward = False
         self._inputs_measured = 0
-        self._fed: set[events.OptimizerInfo] = set()  # by the last backward pass that fed any
+        self._fed: set[events.Holders] = set()  # by the last backward pass that fed any
         self._turns = False  # optimizers take turns
         self._finite = True  # the last backward pass was
         self._scaler: Any = None  # of the last backward pass
@@ -220,13 +220,13 @@ class Observer:
             self.listener.backward_comes(call, before.members)
         return before
 
-    def _feeds(self, call: BackwardCall, before: Before | None) -> set[events.OptimizerInfo]:
+    def _feeds(self, call: BackwardCall, before: Before | None) -> set[events.Holders]:
         """Where optimizers take turns, only the graph tells whether a pass begins a new step."""
         if not (before or self._turns):
             return set()
         leaves = before.leaves if before else self.measurer.leaves(call.roots)
         reached = filter(None, map(self.registry.learnables.get, leaves))
-        feeds = {optimizer for learnable in reached for optimizer in learnable.optimizers}
+        feeds = {frozenset(each.optimizers) for each in reached if each.optimizers}
         self._turns |= bool(feeds and self._fed - feeds)
         self._fed = feeds or self._fed
         return feeds

@@ -60,7 +60,7 @@ def _lines_reached(stack: Stack, _: tuple[ast.Module, ...]) -> tuple[set[Line], 
         if not (inner.returned or filled):
             break
         spread = Spread(frame.line if inner.returned else None, {frame.line: filled})
-        spread.is_caller = callee is not None
+        spread.callee = getattr(callee, "name", None)
         spread.follow(scopes[-1].body, set())
         lasting = {path for path in spread.stored if path[0] == "self" and path[1:]}
         for method in scopes[-2].body if lasting and scopes[1:] else ():

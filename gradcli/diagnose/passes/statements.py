@@ -50,7 +50,7 @@ class Spread:
     steered: set[int] = field(default_factory=set)  # that run or not because of it
     stored: set[Path] = field(default_factory=set)
     returned: bool = False
-    is_caller: bool = False  # the value comes out of a call on `line`
+    callee: str | None = None  # the function that returns the value to `line`
 
     def follow(self, body: list[ast.stmt], held: set[Path]) -> set[Path]:
         """From the paths that hold the value before these statements to those that do after."""
@@ -84,9 +84,7 @@ class Spread:
             ended = whole if isinstance(node, ast.Assign | ast.AnnAssign) else ()
             return {p for p in held if not any(n and p[: len(n)] == n for n in ended)} | filled
         callees = [n.func for n in nodes if isinstance(n, ast.Call)]
-        # In `x = f()`, the ops under this line are f's own, or those of its next call.
-        only_calls = len(callees) == 1 and isinstance(getattr(node, "value", None), ast.Call)
-        if reads or not (self.is_caller and only_calls):
+        if reads or not self._only_receives(node, callees):
             self.lines.update(lines)
             methods = (each for each in callees if isinstance(each, ast.Attribute))
             targets += [each.value for each in methods if each.attr in FILLS]
@@ -99,6 +97,14 @@ class Spread:
         bound = set(filter(None, map(path_of, targets)))
         self.stored |= bound
         return held | bound | filled
+
+    def _only_receives(self, node: ast.stmt, callees: list[ast.expr]) -> bool:
+        """In `x = f(g())`, no op under this line is given what `f` returns."""
+        call = getattr(node, "value", None)
+        if self.callee is None or not isinstance(call, ast.Call):
+            return False
+        named = [each for each in callees if ast.unparse(each).split(".")[-1] == self.callee]
+        return (named or callees) == [call.func]
 
 
 def path_of(node: ast.AST) -> Path:
