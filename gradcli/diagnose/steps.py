@@ -44,6 +44,7 @@ class OpenStep:
     passes: int = 0
     unapplied: int = 0  # passes since the last update
     stepped: set[OptimizerInfo] = field(default_factory=set)
+    fed: set[OptimizerInfo] = field(default_factory=set)  # by the last pass, where that is known
     ended: bool = False  # since the last backward, gradients were cleared or applied by hand
     evaluated: bool = False  # an optimizer has taken up the gradients, and may ask for more
     superseded: bool = False  # an optimizer has been made since its update
@@ -83,7 +84,8 @@ class OpenStep:
         self._add_loss(gap.loss)
         self.later.squares = gap.squares
         for owner, square in gap.squares.items():
-            if owner not in self.stepped:
+            left_over = owner and self.fed and owner not in self.fed
+            if owner not in self.stepped and not left_over:
                 self.squares[owner] = square
 
     def _add_loss(self, loss: float | None) -> None:

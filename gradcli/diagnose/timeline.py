@@ -179,8 +179,8 @@ class Timeline:
         if self.updates:
             # Of two optimizers that hold a weight, one may wait for a later stage of training.
             active = self._last_round and self._last_round | step.stepped
-            due = [holders & active or holders for holders in feeds] or [self._last_round]
-            over = bool(step.stepped) and all(map(step.stepped.issuperset, due))
+            due = {each for holders in feeds for each in holders & active or holders}
+            over = bool(step.stepped) and step.stepped.issuperset(due or self._last_round)
             over |= step.superseded
         else:  # with no optimizer and nothing pending, there is nothing to add to
             idle = self._following and not self.optimizers
@@ -189,6 +189,7 @@ class Timeline:
             self._next_step()
         elif (step.ended or step.evaluated) and not step.stepped:  # as in a line search
             step.loss, step.evaluated = None, False
+        self.step.fed = {optimizer for holders in feeds for optimizer in holders}
 
     def _count_pass(self, kept: bool) -> None:
         self.passes += 1
