@@ -31,7 +31,9 @@ _claimed: list[str] = []
 
 def claim(path: str) -> None:
     """The code that the user names is theirs, even where it lies among installed packages."""
-    folder = os.path.dirname(path := os.path.abspath(path))
+    if owner(path := os.path.abspath(path)) != "library":
+        return
+    folder = os.path.dirname(path)
     shared = folder in (*site.getsitepackages(), site.getusersitepackages())
     _claimed.append(path if shared else folder + os.sep)
     owner.cache_clear()
