@@ -3,9 +3,11 @@ import os
 import sys
 import textwrap
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
+import typer
 from hypothesis import settings
 
 from gradcli.cli.process import main
@@ -13,6 +15,7 @@ from gradcli.cli.process import main
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+typer.main.get_command = cache(typer.main.get_command)  # or it is rebuilt for thousands of calls
 
 
 def pytest_addoption(parser):

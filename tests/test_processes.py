@@ -290,4 +290,4 @@ def test_everything_works_on_a_simulated_device():
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "--simulate", folder], capture_output=True, text=True
     )
-    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout[-8000:]
+    assert result.returncode == 0 and " skipped" not in result.stdout, result.stdout[-8000:]

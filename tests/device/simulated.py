@@ -13,7 +13,6 @@ import types
 
 import torch
 import torch._dynamo  # it checks, on import, a function that is replaced below
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten, CPU = torch.ops.aten, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -80,12 +79,20 @@ def _note_read():
     reads.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
+def _each(function, value):
+    """An op's arguments and results nest only in lists and tuples."""
+    if isinstance(value, list | tuple):
+        return type(value)([_each(function, item) for item in value])
+    return function(value)
+
+
 WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}
 MIXES = {"copy_", "index", "index_put_", "_index_put_impl_", "_ctc_loss"}
 
 
 def _run(op, *args, **kwargs):
-    name, given = op._schema.name[6:], tree_leaves((args, kwargs))
+    name, given = op._schema.name[6:], []
+    _each(given.append, (args, [*kwargs.values()]))
     tensors = [each for each in given if isinstance(each, torch.Tensor)]
     if name not in MIXES and any(t.is_cpu and t.dim() for t in tensors):
         raise RuntimeError(
@@ -97,13 +104,15 @@ def _run(op, *args, **kwargs):
     if name in WAITS or (name == "copy_" and args[0].is_cpu):
         _note_read()
     hosts = {id(t): _down(t) for t in tensors}
-    args, kwargs = tree_map(lambda v: hosts[id(v)] if id(v) in hosts else _down(v), (args, kwargs))
+    args, values = _each(
+        lambda v: hosts[id(v)] if id(v) in hosts else _down(v), (args, [*kwargs.values()])
+    )
     seeded, outer = torch.Tag.nondeterministic_seeded in op.tags, None
     if seeded:
         outer = torch.get_rng_state()
         torch.set_rng_state(stream.get_state())
     try:
-        result = op(*args, **kwargs)
+        result = op(*args, **dict(zip(kwargs, values)))
     finally:
         if seeded:
             stream.set_state(torch.get_rng_state())
@@ -117,7 +126,7 @@ def _run(op, *args, **kwargs):
         ):
             _point(tensor, host)
     originals = {id(hosts[id(t)]): t for t in tensors}
-    return tree_map(lambda v: originals[id(v)] if id(v) in originals else _up(v), result)
+    return _each(lambda v: originals[id(v)] if id(v) in originals else _up(v), result)
 
 
 def _kernel(op):
