@@ -39,6 +39,18 @@ def test_heavy_libraries_load_only_when_needed(net):
         assert "typer" in modules and "torch.nn" not in modules
 
 
+def test_torchvision_loads_the_compiler_only_when_it_asks_it_something():
+    program = """
+import sys
+from gradcli.cli.process import main
+assert main(["check", "resnet18"]) == 0 and "torch._dynamo" not in sys.modules
+answer = sys.modules["torchvision.ops.roi_align"].is_compile_supported("cpu")
+assert answer == sys.modules["torch._dynamo"].utils.is_compile_supported("cpu")
+"""
+    result = run(sys.executable, "-c", program)
+    assert result.returncode == 0, result.stderr
+
+
 def test_exit_handlers_open_files_and_a_closed_pipe(net):
     extra = (
         "import atexit\natexit.register(print, 'bye')\nlog = open('log', 'w')\nlog.write('kept')\n"

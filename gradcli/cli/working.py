@@ -25,7 +25,12 @@ def preload(*modules: str) -> None:
     gc.disable()
     try:
         for name in modules:
-            import_module(name)
+            if name == "torchvision":
+                from gradcli.runtime.vision import import_torchvision
+
+                import_torchvision()
+            else:
+                import_module(name)
     finally:
         gc.freeze()
         gc.enable()

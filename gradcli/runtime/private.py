@@ -286,6 +286,9 @@ def is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or bool(module._compiled_call_impl)
 
 
+COMPILER_QUERY = "torch._dynamo.utils", "is_compile_supported"  # all that torchvision wants of it
+
+
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
