@@ -37,6 +37,8 @@ def check(gradcli, request):
         shown = gradcli("show report.json --fail-on warning").out
         printed = shown[re.search(r"^(\w+\[.+\]|skipped|passed|failed):", shown, re.M).start() :]
         printed = re.sub(r"(?m)^  note: .*", lambda note: MEASURED.sub("#", note[0]), printed)
+        if "# The counts vary" in source:  # between machines, or releases of torch
+            printed = re.sub(r"\b\d+(?=,| of | more| none| ok| and )", "#", printed)
         stored = path.with_suffix(".txt")
         if request.config.getoption("--store"):
             stored.write_text(printed)

@@ -182,6 +182,7 @@ def test_training_in_a_forked_child_does_not_pass_unseen(write):
     assert result.returncode == 2 and "child process trained too" in result.stderr
 
 
+@pytest.mark.skipif(sys.version_info[:2] == (3, 13), reason="it counts on a stack of full size")
 def test_a_deep_graph_is_freed_without_overflowing_the_stack():
     Path("deep.py").write_text(
         """

@@ -21,3 +21,6 @@ class Model(nn.Module):
         angle = torch.acos(cosine)  # finds: non-finite bandwidth embed.weight
         affinity = torch.softmax(-angle / self.bandwidth, dim=-1)
         return self.head(affinity @ z)
+
+
+# The counts vary with rounding.

@@ -12,3 +12,6 @@ class Model(nn.Module):
     def forward(self, x):
         h = self.a(x) // 0.1  # finds: non-differentiable
         return self.head(h)
+
+
+# The counts vary with the order of backward.

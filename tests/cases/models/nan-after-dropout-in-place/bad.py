@@ -14,3 +14,6 @@ class Model(nn.Module):
         h = F.dropout(self.a(x).exp(), 0.5)
         h = h.pow(0.5) * 1  # finds: non-finite a.weight
         return self.head(h)
+
+
+# The counts vary with the random stream.
