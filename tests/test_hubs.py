@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 import shrunk
+import torch
 import transformers as hf
 
 from gradcli.load import hub_search
+from gradcli.load.probing import attempt
 
 TEXT = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 BERT = hf.BertConfig(**TEXT, intermediate_size=32)
@@ -168,6 +170,14 @@ def test_other_heads_need_no_input(gradcli, name):
     result = gradcli("check hf:model --format json")
     assert result.status == 0, result.err[-500:] + str(result.out and result.json["findings"])
     assert name == "EncodecModel" or "none" not in {row["status"] for row in result.rows().values()}
+
+
+def test_a_trial_pass_may_enter_a_mode_of_its_own():
+    def forward():
+        with torch.device("meta"):
+            return torch.ones(1)
+
+    assert attempt(torch.nn.Identity(), forward).is_meta
 
 
 def test_a_real_fault_of_a_published_model_stays(gradcli):

@@ -49,7 +49,8 @@ def left_out(passes: Passes, trace: Trace, batch: Batch) -> Iterator[str]:
         yield "`torch.compile` was switched off: the model was inspected eagerly"
     if any(value.op == "TorchScript" for value in trace.values):
         yield "TorchScript code was not traced inside; its gradients are still measured"
-    if not spec.verify and any(v.opaque and v.op.endswith(".apply") for v in trace.values):
+    custom = {value.op for value in trace.values if value.opaque and value.op.endswith(".apply")}
+    if not spec.verify and custom - {private.CHECKPOINT_HELPER}:
         yield "custom backward functions were not checked; --verify does that"
     if spec.terms and (objective.projected or on_meta):
         yield "--terms needs a real loss with numbers: the model's own, or one from --loss"

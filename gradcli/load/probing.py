@@ -17,7 +17,7 @@ from gradcli.runtime.randomness import random_state_kept
 def attempt(model: nn.Module, run: Callable[[], Any]) -> Any:
     """What `run` returns, or the exception that it raises."""
     level = logging.root.manager.disable
-    with private.unobserved(), random_state_kept(), warnings.catch_warnings():
+    with private.modes_set_aside(), random_state_kept(), warnings.catch_warnings():
         buffers = [
             (each, each.clone()) for each in model.buffers() if not nn.parameter.is_lazy(each)
         ]

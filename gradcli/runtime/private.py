@@ -87,6 +87,17 @@ def modes() -> list[TorchFunctionMode]:
     return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
 
 
+@contextmanager
+def modes_set_aside() -> Iterator[None]:
+    """Unlike under `unobserved`, a mode that is entered inside still works."""
+    present = [torch._C._pop_torch_function_stack() for _ in modes()]
+    try:
+        yield
+    finally:
+        for mode in reversed(present):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 def place_mode(mode: TorchFunctionMode, present: bool) -> None:
     """Add or remove a mode beneath the user's, whose `with` blocks each pop the top one."""
     number = torch._C._len_torch_function_stack()
@@ -216,14 +227,15 @@ def children(node: Any) -> list[Any]:
 
 def saved_tensors(node: Any) -> Iterator[Tensor]:
     """What a node has saved for backward. None under a checkpoint, which would compute them."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    if top is not None and top(True) is None:
-        for name in _saved_names(node.__class__):
-            with suppress(RuntimeError):
-                held = getattr(node, name)
-                yield from (
-                    t for t in (held if isinstance(held, tuple) else [held]) if t is not None
-                )
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("it raises if some are in use"):
+            pass
+    except RuntimeError:
+        return
+    for name in _saved_names(node.__class__):
+        with suppress(RuntimeError):
+            held = getattr(node, name)
+            yield from (t for t in (held if isinstance(held, tuple) else [held]) if t is not None)
 
 
 @cache
@@ -287,6 +299,15 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 COMPILER_QUERY = "torch._dynamo.utils", "is_compile_supported"  # all that torchvision wants of it
+
+
+CHECKPOINT_HELPER = "_NoopSaveInputs.apply"  # in older releases; it has no backward
+
+
+def modes_see_collectives() -> bool:
+    return not distributed.is_available() or "has_torch_function" in vars(
+        distributed.distributed_c10d
+    )
 
 
 def compiler_is_loaded() -> bool:

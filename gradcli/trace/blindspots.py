@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.variable import VariableMeta
 
+from gradcli.facts import ops
 from gradcli.runtime import nest, private, sites
 from gradcli.runtime.patching import patched
 from gradcli.trace import tape as taping
@@ -52,6 +53,9 @@ def covered(recorder: Recorder) -> Iterator[None]:
             *((kind, "__call__", _scripted(kind.__call__)) for kind in private.SCRIPT_CALLABLES),
         ]:
             stack.enter_context(patched(owner, name, replacement))
+        for name in () if private.modes_see_collectives() else ops.GATHERS:
+            if gather := getattr(torch.distributed, name, None):
+                stack.enter_context(patched(torch.distributed, name, _announced(gather)))
         _recorders.append(recorder)
         stack.callback(_recorders.remove, recorder)
         yield
@@ -90,6 +94,16 @@ def _inference(context: Any) -> None:
     if (recorder := _tracing()) and torch.is_grad_enabled():
         recorder.tracer.switched_off = sites.here()
     _enter_inference(context)
+
+
+def _announced(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _tracing() and _has_torch_function(args):
+            return torch.overrides.handle_torch_function(function, (), *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _overridden_by_others(tensors: Any) -> bool:
