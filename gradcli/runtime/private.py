@@ -87,15 +87,22 @@ def modes() -> list[TorchFunctionMode]:
     return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
 
 
+def _set_modes(wanted: list[TorchFunctionMode]) -> None:
+    for _ in modes():
+        torch._C._pop_torch_function_stack()
+    for mode in wanted:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 @contextmanager
 def modes_set_aside() -> Iterator[None]:
     """Unlike under `unobserved`, a mode that is entered inside still works."""
-    present = [torch._C._pop_torch_function_stack() for _ in modes()]
+    present = modes()
+    _set_modes([])
     try:
         yield
     finally:
-        for mode in reversed(present):
-            torch._C._push_on_torch_function_stack(mode)
+        _set_modes(modes() + present)
 
 
 def place_mode(mode: TorchFunctionMode, present: bool) -> None:
@@ -107,13 +114,9 @@ def place_mode(mode: TorchFunctionMode, present: bool) -> None:
         torch._C._pop_torch_function_stack()
         return None
     others = [other for other in modes() if other is not mode]
-    for _ in modes():
-        torch._C._pop_torch_function_stack()
     if present:
         others.insert(sum(isinstance(other, DeviceContext) for other in others), mode)
-    for each in others:
-        torch._C._push_on_torch_function_stack(each)
-    return None
+    return _set_modes(others)
 
 
 def module_calls_through(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
