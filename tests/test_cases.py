@@ -38,7 +38,7 @@ def check(gradcli, request):
         printed = shown[re.search(r"^(\w+\[.+\]|skipped|passed|failed):", shown, re.M).start() :]
         printed = re.sub(r"(?m)^  note: .*", lambda note: MEASURED.sub("#", note[0]), printed)
         if "# The counts vary" in source:  # between machines, or releases of torch
-            printed = re.sub(r"\b\d+(?=,| of | more| none| ok| and )", "#", printed)
+            printed = re.sub(r"\b\d+(?=, | of | more| and )|\d+ none, \d+ ok", "#", printed)
         stored = path.with_suffix(".txt")
         if request.config.getoption("--store"):
             stored.write_text(printed)
