@@ -23,6 +23,7 @@ class Call:
     reaches: tuple = ()  # optimizers
     error: Exception | None = None
     scaler: object = None
+    has_own_scale: bool = False
     is_plain: bool = True
     switch: str | None = None
 
@@ -96,7 +97,7 @@ class Loop:
     def nothing(self, *args, **kwargs):
         return ()
 
-    begin_pass = before_pass = before_measured_pass = device_failed = nothing
+    begin_pass = before_pass = before_measured_pass = note_if_auxiliary = device_failed = nothing
     begin_fast_path = read_early = assigned_gradients = resumes_model = nothing
 
     def model_switch(self, call, always):

@@ -10,8 +10,6 @@ from typing import Any, TextIO
 
 from gradcli.cli.output import Destination, exit_status, show_error, standard_error, view_for, write
 from gradcli.errors import GradcliError, count
-from gradcli.render.table import add_finding
-from gradcli.render.terminal import Page
 from gradcli.render.view import View
 from gradcli.report.model import Finding, Report
 
@@ -36,6 +34,10 @@ class RunOutput:
         return RunOutput, (Destination(self.format, self.files), self.view)
 
     def show(self, found: Finding) -> None:
+        # Not sooner: a script that imports rich must find its random numbers as under Python.
+        from gradcli.render.table import add_finding
+        from gradcli.render.terminal import Page
+
         page = Page(view_for(self.stream))
         add_finding(page, found)
         self._say(page.text())

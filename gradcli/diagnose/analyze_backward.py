@@ -94,7 +94,7 @@ def analyze_backward(
         elif cause and row.status == "zero" and fitted and history.passes:
             cause = replace(cause, evidence={**cause.evidence, "fitted": True})
         outcomes[history] = GradOutcome(row, cause, len(step.stepped))
-    step.add(trace.loss, outcomes, tensor_rows(trace))
+    step.add(None if event.is_auxiliary else trace.loss, outcomes, tensor_rows(trace))
     step.traced |= bool(trace.values)
     step.untraced |= not trace.values
 

@@ -148,7 +148,7 @@ missing:
     note: whether it is used depends on {inputs:list}, which the inputs that gradcli chose do not set
     help: give real inputs with --batch to check it
   published:
-    note: the library builds the model so, and the inputs are gradcli's; only you can tell if it matters
+    note: the library builds the model in this way, and only you can tell whether that matters
     help: freeze [it|them] if you train with DDP
   not-routed:
     note: no row of this batch was routed there, though some were to its siblings
@@ -401,7 +401,9 @@ nonfinite:
   large-gradient:
     note: the gradient that it received is finite, and reaches {largest:.3g} in magnitude
   scaler:
-    note: the GradScaler skipped {skipped} steps in a row, to no avail
+    note: "{skipped} steps in a row overflowed, and a lower loss scale did not help"
+  discarded:
+    note: the script discarded this pass, no weight was trained with it, and later passes are finite
 
 spike:
   jump:

@@ -75,7 +75,10 @@ def _not_seen(timeline: Timeline) -> Iterator[str]:
             "of the rest, the loss and the gradient norm were read"
         )
     if skips := timeline.scaler_skips:
-        yield f"the GradScaler skipped {count(skips, 'step')} after an overflow"
+        who = "the script" if timeline.has_own_scale else "the GradScaler"
+        yield f"{who} skipped {count(skips, 'step')} after an overflow"
+    if timeline.has_own_scale:
+        yield "the script scales its loss for float16; all figures are shown without that scale"
     if timeline.compiled:
         yield "compiled code was not traced inside; TORCHDYNAMO_DISABLE=1 runs it eagerly"
     if not timeline.end:

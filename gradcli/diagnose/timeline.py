@@ -44,7 +44,7 @@ from gradcli.facts.probes import ProbeResults
 from gradcli.facts.records import StepRecord
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Value, differentiated
-from gradcli.report.model import GradStats, ParameterRow, Point, Step
+from gradcli.report.model import GradStats, ParameterRow, Point, Step, joint_norm
 
 MOST_RETIRED, MOST_OPTIMIZERS = 5000, 1000
 SAME_NORM = 1e-5  # a gradient whose norm has changed by more has been clipped or unscaled since
@@ -76,6 +76,7 @@ class Timeline:
         self.applied_as_made: set[Stack] = set()  # backward calls whose gradients went in unchanged
         self.passes = self.traced_steps = self.scaler_skips = 0
         self.end: events.RunEnd | None = None
+        self.has_own_scale = False  # the script scales its loss without a GradScaler
         self.compiled = False  # compiled code has run, which cannot be traced inside
         self.segments = Segments()
         self.earlier_causes: list[
@@ -168,6 +169,10 @@ class Timeline:
                 step.add_summary(summary)
             case events.LossReevaluated():
                 step.loss = None
+            case events.PassesDiscarded():
+                self.step = OpenStep(step.number, step.segment)
+                self.scaler_skips += 1
+                self._forget_gradients()
             case events.StepsRestarted():
                 self._restart()
             case events.SegmentStart():
@@ -337,7 +342,8 @@ class Timeline:
         share.unseen = share.used
         share.read = any(map(_is_hooked, differentiated(event.trace.roots)))
         self.clips.settle(set(received_grad) if event.kept else ())
-        self.clips.scale = event.scale
+        self.clips.scale = None if event.has_own_scale else event.scale
+        self.has_own_scale |= event.has_own_scale
         for history in received_grad:
             history.receive(
                 share
@@ -361,7 +367,9 @@ class Timeline:
         for history in self._known(event.parameters):
             history.applied, history.rewritten = False, True
             grad, earlier = event.assigned.get(history.of), self.step.latest.get(history)
-            if grad and earlier and not earlier.row.grad:
+            if earlier and earlier.row.status == "ok" and history.of in event.combined:
+                earlier.row.grad = event.combined[history.of]
+            elif grad and earlier and not earlier.row.grad:
                 row = replace(earlier.row, grad=grad, status=grad.status)
                 self.step.latest[history] = GradOutcome(row)
                 if not history.of.is_master and self._stands_for_others(history):
@@ -523,4 +531,7 @@ def _same_norm(a: float, b: float) -> bool:
 
 
 def _point(record: StepRecord) -> Point:
-    return Point(record.step, record.loss, record.grad_norm, record.highest_rate, record.segment)
+    point = Point(record.step, record.loss, record.grad_norm, record.highest_rate, record.segment)
+    if shards := [norm for param, norm in record.grad_norms.items() if param.sharded]:
+        point.shard_norm = joint_norm(shards)
+    return point

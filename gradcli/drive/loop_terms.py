@@ -54,7 +54,7 @@ class LoopTerms:
     ) -> list[TermRow]:
         """Before a traced backward pass. The rows add up over the passes of one update."""
         recorder, step, phase = self.recorder, current.number, len(current.stepped)
-        if not recorder.annotator or not all(root.numel() == 1 for root in call.roots):
+        if not recorder.annotator or any(root.numel() != 1 for root in call.roots):
             return []
         if self._update != (step, phase) or current.grads_consumed:
             self._update, self._meter = (step, phase), TermMeter(recorder, in_replay=False)
@@ -62,8 +62,9 @@ class LoopTerms:
         models = {id(m): m for member in members for _, m, _ in member.entry.lineage[:1]}.values()
         tensors = {name: t for model in models for name, t in model.named_buffers()}
         learnt = [m for m in members if m.param.model is not None or m.param.optimizers]
-        tensors |= {member.param.name: member.tensor for member in learnt or members}
-        scale = private.loss_scale(call.scaler) if call.scaler else None
+        leaves_last = sorted(learnt or members, key=lambda member: member.tensor.is_leaf)
+        tensors |= {member.param.name: member.tensor for member in leaves_last}
+        scale = call.loss_scale
         factor = 1.0 if scale is None else float(scale)
         communicates = any(map(private.communicates, models))
         obstacle = "a further backward would make collectives" if communicates else ""

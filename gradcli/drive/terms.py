@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from gradcli.runtime import private
 from gradcli.trace.recorder import Recorder
 
 MOST_ALIKE = 12  # terms from one line, beyond which they are one row whatever their names
+MOST_COMPARED = 64  # and whatever their formulas
 MOST_ROWS = 24
 
 
@@ -59,11 +61,15 @@ class TermMeter:
         terms = [
             replace(t, factor=t.factor / whole) for r in trace.roots for t in split(flow, r, True)
         ]
-        groups = _grouped(flow, terms)
+        groups = _grouped(flow, terms, names)
         key_of = {id(term): key for key, group in groups.items() for term in group}
         self.keys.append([key_of.get(id(term)) for term in terms if _has_graph(term)])
+        taken: list[str] = []
         for key, group in groups.items():
             row = _row(flow, group, names)
+            if namesakes := sum(each.partition(" #")[0] == row.name for each in taken):
+                row.name += f" #{namesakes + 1}"
+            taken.append(row.name)
             if earlier := self.rows.get(key):
                 row.value = None if row.value is None else row.value + (earlier.value or 0.0)
             self.rows[key] = row
@@ -166,7 +172,10 @@ def _name(flow: Flow, term: Term) -> str:
     return next(iter(value.variables), "") or value.text or value.op
 
 
-def _grouped(flow: Flow, terms: list[Term]) -> dict[Hashable, list[Term]]:
+def _grouped(
+    flow: Flow, terms: list[Term], names: Mapping[Value, str]
+) -> dict[Hashable, list[Term]]:
+    """Terms share a row if they come from one line, and differ in nothing but their indices."""
     by_line: dict[Hashable, list[Term]] = defaultdict(list)
     for term in terms:
         value = _source(flow, term).value
@@ -174,8 +183,15 @@ def _grouped(flow: Flow, terms: list[Term]) -> dict[Hashable, list[Term]]:
             by_line[site(value.stack), value.op].append(term)
     groups: dict[Hashable, list[Term]] = defaultdict(list)
     for line, alike in by_line.items():
+        kinds: dict[str, int] = {}
         for term in alike:
-            key = (line, _name(flow, term) if len(alike) <= MOST_ALIKE else "")
+            written = (
+                formula(flow, _source(flow, term).value, names)
+                if 1 < len(alike) <= MOST_COMPARED
+                else ""
+            )
+            kind = kinds.setdefault(re.sub(r"\[[-\d:, x]*\]", "", written), len(kinds))
+            key = (line, _name(flow, term) if len(alike) <= MOST_ALIKE else "", kind)
             groups[key if key in groups or len(groups) < MOST_ROWS else "others"].append(term)
     return groups
 

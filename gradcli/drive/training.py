@@ -121,12 +121,13 @@ class Training:
     # What the meter is asked for besides, while a pass's graph is whole.
 
     def _before_pass(self, call: BackwardCall) -> Iterator[events.Event]:
-        self._loss_scale = private.loss_scale(call.scaler) if call.scaler else None
+        self._loss_scale = call.loss_scale
         ddp = self.hooks.ddp
         if ddp.look_for_ranks():
             if self.timeline.replicas.wants(self.machine.step.number):
                 yield ddp.checksums()
             yield from ddp.syncs(call)
+            self.machine.is_distributed = True
 
     def _before_traced_pass(
         self, call: BackwardCall, members: list[TrackedParam]
@@ -136,7 +137,7 @@ class Training:
             yield counted
             if self.timeline.retention.wants_search:
                 yield self._retention.search(thresholds.RETAINED_GROWTH_STEPS - 1)
-        if self.recorder.annotator:
+        if self.recorder.annotator and not call.is_auxiliary:
             yield events.TermsMeasured(self.postponed.terms.measure(call, members, step))
 
     # The machine's events.
@@ -264,6 +265,8 @@ class Training:
         found = self.findings(allow, advice)
         if self._saved and self._saved.spec:
             source = source | {"saved_fault": self._saved.spec}
+        if part := self.hooks.ddp.model_part():
+            source = source | {"part": part}
         source = source | provenance() | (self.ending.marks if self.ending else {})
         return run_report(self.timeline, source, found, self._coverage(), LEARNS in self.expect)
 

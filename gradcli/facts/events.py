@@ -90,7 +90,9 @@ class Backward:
     trace: Trace
     rows: Mapping[ParamInfo, ParameterRow]
     stack: Stack = ()
-    scale: float | None = None  # a GradScaler's
+    scale: float | None = None  # that the loss was multiplied by, for the sake of float16
+    has_own_scale: bool = False  # that is the script's own doing, and no GradScaler's
+    is_auxiliary: bool = False  # it reaches no weight, so its loss is no part of the step's
     kept: bool = True  # the gradients stay in `.grad`
     unasked: Collection[ParamInfo] = ()  # it was not meant to give these a gradient
     seed: float | None = 1.0  # None unless it is one number
@@ -135,6 +137,8 @@ class GradModified:
     parameters: Collection[ParamInfo]
     assigned: Mapping[ParamInfo, GradStats] = field(default_factory=dict)  # that no backward made
     stack: Stack = ()
+    combined: Mapping[ParamInfo, GradStats] = field(default_factory=dict)
+    """In a job of several ranks, the new figures, as after a hand-written `all_reduce`."""
 
 
 @dataclass(frozen=True)
@@ -234,6 +238,11 @@ class TermsMeasured:
 @dataclass(frozen=True)
 class LossReevaluated:
     """The next pass computes the step's loss anew, as in a line search, and does not add to it."""
+
+
+@dataclass(frozen=True)
+class PassesDiscarded:
+    """The script has thrown the step's passes so far away, after an overflow on some rank."""
 
 
 @dataclass(frozen=True)
@@ -497,6 +506,7 @@ Event = (
     | WeightMovement
     | TermsMeasured
     | LossReevaluated
+    | PassesDiscarded
     | StepEnd
     | StepsRestarted
     | SegmentStart

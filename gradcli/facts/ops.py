@@ -52,7 +52,7 @@ RANDOM = _names(
     "multinomial normal normal_ uniform_ random_ exponential_ poisson gumbel_softmax"
 )
 
-UNINITIALISED = _names("empty empty_like new_empty")
+UNINITIALISED = _names("empty empty_like empty_strided new_empty")
 
 DROP_ARGUMENTS = _names("l1_loss chain_matmul dim_order")
 """Under any mode, torch calls these without one of their arguments, such as `weight`."""

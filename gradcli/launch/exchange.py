@@ -17,10 +17,13 @@ from gradcli.report.codec import decode, to_data
 from gradcli.report.model import Report
 
 JOB = (
-    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"),
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"),
 )
-"""The environment variables that tell one job from another."""
+"""The environment variables that tell one job from another.
+
+The count of elastic restarts is not among them, since each node keeps its own.
+"""
 LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -82,7 +85,8 @@ def join_peers() -> Exchange | None:
     one_node = local_size == size
     if not is_torchrun:
         one_node |= env.get("MASTER_ADDR") in LOOPBACK or env.get("SLURM_STEP_NUM_NODES") == "1"
-    job = repr([*map(env.get, JOB), os.getppid() if one_node and is_torchrun else 0])
+    agent = (os.getppid(), env.get("TORCHELASTIC_RESTART_COUNT")) if one_node and is_torchrun else 0
+    job = repr([*map(env.get, JOB), agent])
     name = hashlib.sha256(job.encode()).hexdigest()[:16]
     store: FolderStore | TcpStore = FolderStore(
         Path(tempfile.gettempdir() if one_node else os.getcwd(), f".gradcli-{name}")

@@ -28,7 +28,8 @@ class FolderStore:
         """Take a lock, which the system releases however this process ends."""
         with suppress(OSError):  # a full disk must not end the script
             self.path.mkdir(mode=0o700, exist_ok=True)
-            (self.path / f"{slot}.final").unlink(missing_ok=True)
+            for kind in ("final", "partial"):  # of an earlier attempt
+                (self.path / f"{slot}.{kind}").unlink(missing_ok=True)
             (self.path / f"{slot}.lock").touch()
             # Only for reading: a replay redirects files that are open for writing.
             self._sign_of_life = (self.path / f"{slot}.lock").open()
@@ -78,6 +79,7 @@ class TcpStore:
     def __init__(self, job: str) -> None:
         self.prefix, self.host = f"gradcli/{job}/", os.environ["MASTER_ADDR"]
         self.port = int(os.environ["MASTER_PORT"])
+        self._stale: list[str] = []
 
     @cached_property
     def _store(self) -> Any:
@@ -93,12 +95,15 @@ class TcpStore:
         return None
 
     def check_in(self, slot: str) -> None:
-        pass
+        """Have the report of an earlier attempt removed, once the script has imported torch."""
+        self._stale = [f"{slot}.final"]
 
     def is_alive(self, slot: str) -> bool:
         return True
 
     def put(self, key: str, text: str) -> None:
+        while self._stale:
+            self._ask("delete_key", self.prefix + self._stale.pop())
         self._ask("set", self.prefix + key, zlib.compress(text.encode(), 1))
 
     def has(self, key: str) -> bool:

@@ -15,6 +15,7 @@ from gradcli.facts import ops
 from gradcli.loop.call import BackwardCall, listed
 from gradcli.loop.dispatch import Dispatcher
 from gradcli.loop.inputs import input_gradient
+from gradcli.loop.loss_scale import OwnScales
 from gradcli.loop.machine import Phase
 from gradcli.loop.meter import TensorMeter
 from gradcli.loop.model_modes import ModeWatcher
@@ -38,7 +39,9 @@ class BackwardHooks:
         self.guard = self.recorder.tracer.guard
         self._scaler: Any = None  # has scaled a loss since the last backward
         self._scaled: IdentityMap[Tensor, Any] = IdentityMap()
+        self._own_scales = OwnScales()
         self._input_calls = 0
+        self._ran_nested = False  # the running pass has started another one
 
     def tensor_backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.machine.on_fast_path and len(args) + len(kwargs) == 1 and not self._is_nested():
@@ -52,6 +55,7 @@ class BackwardHooks:
     def backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         run = partial(original, tensors, *args, **kwargs)
         if self._is_nested():
+            self._ran_nested = True
             return run()
         grad_outputs = listed(args[0] if args else kwargs.get("grad_tensors"))
         return self.tape.paused(self._pass, listed(tensors), grad_outputs, run, None)
@@ -65,14 +69,15 @@ class BackwardHooks:
         creates_graph = kwargs.get("create_graph") or (len(args) > 2 and args[2])
         roots, wrt = listed(outputs), listed(inputs)
         grad_outputs = listed(args[0] if args else kwargs.get("grad_outputs"))
-        of_parameters, trains = True, False
+        of_parameters, trains, is_trial = True, False, False
         with self.guard:
             of_parameters = self.meter.registry.classify_inputs(wrt)
+            is_trial = any(map(self._is_uninitialised, (*wrt, *grad_outputs)))
             if of_parameters and not creates_graph:
                 trains = not any(map(self._is_warmup_grad_output, grad_outputs))
         if trains:
             return self.tape.paused(self._pass, roots, grad_outputs, run, wrt)
-        if of_parameters:
+        if of_parameters or is_trial:
             return run()
         grads = None
         try:
@@ -100,12 +105,19 @@ class BackwardHooks:
 
     def _is_warmup_grad_output(self, grad_output: Tensor) -> bool:
         """torch warms a device graph up with uninitialised ones, and throws the gradients away."""
-        value, sums = self.recorder.tracer.known.get(grad_output), list[float]()
-        if value and value.op in ops.UNINITIALISED:
+        if self._is_uninitialised(grad_output):
             return True
+        sums: list[float] = []
         read_total(self.meter.readings, grad_output, sums.extend)
         self.meter.readings.fetch()
         return not math.isfinite(sum(sums))
+
+    def _is_uninitialised(self, tensor: Tensor) -> bool:
+        """Whether it holds whatever its memory held, as in a pass that only finds out shapes."""
+        value = self.recorder.tracer.known.get(tensor)
+        if value is None or value.op not in ops.UNINITIALISED:
+            return False
+        return not (value.memory and value.memory.writes)
 
     def _inputs_differentiated(self, roots: list[Tensor], wrt: list[Tensor], grads: Any) -> None:
         """Once a script trains, only a gradient that did not come is worth a look."""
@@ -119,6 +131,10 @@ class BackwardHooks:
         scaler, self._scaler = self._scaler, None
         for root in roots:
             scaler = scaler or self._scaled.get(root)
+        search = self.machine.last_backward_measured
+        if not scaler and len(roots) == 1 and (search or self._own_scales):
+            with self.guard:
+                scaler = self._own_scales.of(roots[0], search)
         taped = self.tape.take(roots, grad_outputs)
         self.meter.losses.before_backward(roots, taped.stack if taped else ())
         return BackwardCall(roots, scaler, grad_outputs=grad_outputs, taped=taped)
@@ -159,12 +175,14 @@ class BackwardHooks:
 
     def _run(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         self.machine.enter_backward()
+        self._ran_nested = False
         try:
             return run()
         except Exception as error:
             call.error = error
             raise
         finally:
+            call.is_auxiliary &= not self._ran_nested
             self.machine.leave_backward()
 
     def _before(self, call: BackwardCall) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from gradcli.loop.loss_scale import OwnScale
+from gradcli.runtime import private
 from gradcli.trace.tape import TapedPass
 
 
@@ -16,11 +18,22 @@ class BackwardCall:
     """A call of `backward`, or of `autograd.grad` for the sake of training."""
 
     roots: list[Tensor]
-    scaler: Any = None  # the GradScaler that has multiplied the loss
+    scaler: Any = None  # the GradScaler or the `OwnScale` that has multiplied the loss
     returned: dict[int, Tensor | None] | None = None  # by `autograd.grad`, per input's `id`
     error: Exception | None = None
     grad_outputs: Sequence[Tensor] = ()
     taped: TapedPass | None = None
+    is_auxiliary: bool = False  # it reaches no weight, so its loss is no part of the step's
+
+    @property
+    def has_own_scale(self) -> bool:
+        return isinstance(self.scaler, OwnScale)
+
+    @property
+    def loss_scale(self) -> Tensor | None:
+        if isinstance(self.scaler, OwnScale):
+            return self.scaler.scale
+        return private.loss_scale(self.scaler) if self.scaler else None
 
     @property
     def is_plain(self) -> bool:

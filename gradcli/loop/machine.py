@@ -68,6 +68,9 @@ class Pass(Protocol):
     def scaler(self) -> object: ...
 
     @property
+    def has_own_scale(self) -> bool: ...
+
+    @property
     def is_plain(self) -> bool:
         """It starts from one unscaled loss, and leaves its gradients in `.grad`."""
 
@@ -79,12 +82,14 @@ class Meter(Protocol):
     def is_tracing(self) -> bool: ...
     def begin_pass(self, traced: bool) -> None: ...
     def changes(self, everything: bool, by_hand: bool, zero_grad: Stack) -> list[events.Event]: ...
+    def measured_again(self, event: events.GradModified) -> events.GradModified: ...
     def catch_up(self) -> events.ParamModified: ...
     def model_switch(self, call: Any, always: bool) -> events.ModelSwitch | None: ...
     def begin_segment(self, call: Any) -> set[ParamInfo]: ...
     def resumes_model(self, optimizer: Any) -> bool: ...
     def prepare(self, call: Any) -> Any: ...
     def holders_reached(self, call: Any, prepared: Any) -> set[events.Holders]: ...
+    def note_if_auxiliary(self, call: Any, prepared: Any) -> None: ...
     def before_pass(self, call: Any) -> Iterable[events.Event]: ...
     def before_measured_pass(self, call: Any, prepared: Any) -> Iterable[events.Event]: ...
     def follow_gradients(self, prepared: Any) -> None: ...
@@ -96,6 +101,10 @@ class Meter(Protocol):
     def unseen_pass(self, scaler: object) -> Any: ...
     def begin_fast_path(self) -> None: ...
     def read_fast(self, call: Any) -> FastReading | None: ...
+    @property
+    def gradients_are_taken(self) -> bool: ...
+    def scale_has_fallen(self, call: Any) -> bool: ...
+    def optimizers_that_skipped(self) -> Iterable[Any]: ...
     def info_of(self, optimizer: Any) -> OptimizerInfo: ...
     def has_gradients(self, optimizer: Any) -> bool: ...
     def read_early(self, optimizer: Any, measured: bool) -> None: ...
@@ -122,6 +131,8 @@ class StepMachine:
         self.level = Level.TRACE  # of the last backward pass
         self.traces_next = True
         self._saw_backward = self._saw_update = False
+        self.is_distributed = False
+        self._edits_gradients = False  # in a job of several ranks, so they are read after that
 
         # The running backward pass, and the last one:
         self._prepared: Any = None  # what the meter needs in order to measure it
@@ -179,6 +190,9 @@ class StepMachine:
         for event in self._meter.changes(everything, self._moved_in_update is None, zero_grad):
             if isinstance(event, events.GradModified):
                 edited += event.parameters
+                if self.is_distributed and self.phase is not Phase.STEPPED:
+                    event = self._meter.measured_again(event)
+                    self._edits_gradients |= bool(event.combined)
             elif isinstance(event, events.ParamModified) and self._moved_in_update is not None:
                 self._moved_in_update.update(event.parameters)
             self.emit(event)
@@ -190,6 +204,8 @@ class StepMachine:
         """Settle which step the pass belongs to, and prepare to measure it if that is planned."""
         meter, self._prepared, self._saw_backward = self._meter, None, True
         self.flush()
+        if call.has_own_scale and self._passes_since_update:
+            self._notice_skipped_update(call)
         if self.last_backward_measured:
             self.detect_changes()
         elif not self._saw_update:  # only a write by hand can show that a step is over
@@ -197,6 +213,7 @@ class StepMachine:
         measures = self._measures()
         self._begin_segment(call, always=measures)
         prepared = meter.prepare(call) if measures else None
+        meter.note_if_auxiliary(call, prepared)
         self.emit(events.BackwardStarts(self._holders_reached(call, prepared)))
         self._emit_all(meter.before_pass(call))
         if self._measures():  # a new step may have begun
@@ -205,6 +222,21 @@ class StepMachine:
             self._prepared = prepared or meter.prepare(call)
             self._emit_all(meter.before_measured_pass(call, self._prepared))
         meter.follow_gradients(self._prepared)
+
+    def _notice_skipped_update(self, call: Pass) -> None:
+        """A script with its own loss scale makes no call to say that it skips an update."""
+        meter = self._meter
+        if self.is_distributed and meter.gradients_are_taken:
+            # Only some ranks see the overflow, so it counts as no step, to keep them all alike.
+            usual = self._usual_passes.get(self._last_optimizer, math.inf)
+            is_overdue = self._passes_since_update >= usual
+            if is_overdue or (not self._saw_update and meter.scale_has_fallen(call)):
+                self._passes_since_update = 0
+                self.emit(events.PassesDiscarded())
+        elif not self._last_pass_finite:
+            for optimizer in meter.optimizers_that_skipped():
+                self._count_update(info := meter.info_of(optimizer))
+                self.emit(events.OptimizerPostStep(info))
 
     def _begin_segment(self, call: Pass, always: bool) -> set[ParamInfo] | None:
         """If the pass trains another model, begin a segment and return that model's parameters."""
@@ -272,10 +304,9 @@ class StepMachine:
         if not (prepared or call.error or self._grads_taken_early):
             usual = self._usual_passes.get(self._last_optimizer, 0)
             more_to_come = self._passes_since_update < usual
-            summary = self._summarize(
-                call, more_to_come and not self._planner.reads_every_pass(usual)
-            )
-            if summary:
+            defers = more_to_come and not self._planner.reads_every_pass(usual)
+            defers = (defers or self._edits_gradients) and not call.has_own_scale
+            if summary := self._summarize(call, defers):
                 return summary
         if not (prepared or self.last_backward_measured):  # the weights have moved unseen meanwhile
             self.emit(meter.catch_up())
@@ -320,6 +351,13 @@ class StepMachine:
         if has_new_weights and is_idle and self._planner.traces_new_model(self.step):
             self.traces_next = True
             self._meter.begin_pass(traced=True)
+
+    def before_gradients_change(self) -> None:
+        """They are about to be unscaled or clipped, and their figures are those from before."""
+        if self.last_backward_measured:
+            self.detect_changes()
+        elif self._reading_deferred and self._edits_gradients:
+            self._read_late()
 
     def enter_update(self) -> None:
         """An optimizer's `step` begins. Inside backward, it was called from a gradient hook."""

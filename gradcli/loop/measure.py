@@ -93,12 +93,11 @@ class Measurer:
             for key, grad in grads.items()
             if grad is not None and call.has_graph and before.stamps.get(key) != stamp(grad)
         }
-        scale = private.loss_scale(call.scaler) if call.scaler else None
         grad_outputs: list[float] = []
         for seed in call.grad_outputs[:1]:
             if seed.numel() == 1 and readable(seed) and not seed.is_complex():
                 self.recorder.tracer.readings.add(seed.detach().view(()), grad_outputs.extend)
-        loss, factor, stats = self.recorder.read(call.roots, fresh, scale)
+        loss, factor, stats = self.recorder.read(call.roots, fresh, call.loss_scale)
         loss = nonfinite_loss or (loss and loss / (factor or 1.0))
 
         rows, parameters, taken = {}, [], self.taken
@@ -151,6 +150,8 @@ class Measurer:
             rows,
             callsites.loop_call(),
             scale=factor if call.scaler else None,
+            has_own_scale=call.has_own_scale,
+            is_auxiliary=call.is_auxiliary,
             kept=kept and bool(call.roots) and call.returned is None,
             unasked=unasked,
             seed=next(iter(grad_outputs), None) if call.grad_outputs else 1.0,

@@ -27,9 +27,9 @@ from gradcli.loop.movement import Movement
 from gradcli.loop.norms import NormReader
 from gradcli.loop.registry import Registry, TrackedParam, held_by
 from gradcli.loop.writes import last_write, only_constrains
-from gradcli.runtime import accelerator, callsites
+from gradcli.runtime import accelerator, callsites, private
 from gradcli.runtime.contents import read_has_nan, readable
-from gradcli.runtime.stats import measure
+from gradcli.runtime.stats import measure, unscaled
 from gradcli.trace.recorder import Recorder
 from gradcli.trace.tape import Tape
 
@@ -56,6 +56,8 @@ class TensorMeter:
         self._models = ModelsInTurn(self.registry, tape)
         self._edited: dict[ParamInfo, Stack] = {}  # gradients, by hand, since the last backward
         self._unapplied: set[ParamInfo] = set()  # gradients that a backward made since an update
+        self._saw_auxiliary_pass = False
+        self._scale = 1.0  # that the gradients of the last measured pass still hold
         self._thread = threading.get_ident()
         recorder.watcher.module_names = self.registry.paths_of
 
@@ -104,6 +106,14 @@ class TensorMeter:
         unread = (each for each in tensors if not (each.optimizers or each in self.misuse.read))
         constrained = {each for each in unread if only_constrains(tracer, tensors[each])}
         return events.ParamModified(moved, written_at, by_hand, constrained)
+
+    def measured_again(self, event: events.GradModified) -> events.GradModified:
+        """Add the figures of the gradients that the script has edited before any update."""
+        seen, edited = self._changes.seen, self._unapplied.intersection(event.parameters)
+        tensors = {each: seen[each].tensor() for each in edited}
+        grads = {e: t.grad for e, t in tensors.items() if t is not None and t.grad is not None}
+        stats = measure(list(grads.values()), self.recorder.watcher.values)
+        return replace(event, combined={e: unscaled(s, self._scale) for e, s in zip(grads, stats)})
 
     def catch_up(self) -> events.ParamModified:
         """The weights that have moved in steps which were not measured."""
@@ -164,6 +174,19 @@ class TensorMeter:
         reached = filter(None, map(self.registry.params.get, leaves))
         return {frozenset(each.optimizers) for each in reached if each.optimizers}
 
+    def note_if_auxiliary(self, call: BackwardCall, prepared: PreparedPass | None) -> None:
+        """Mark a pass that reaches no weight, such as the inner one of a gradient cache."""
+        if not (prepared or self._saw_auxiliary_pass) or not (call.roots and call.has_graph):
+            return
+        leaves = prepared.leaves if prepared else self.measurer.leaves(call.roots)
+        held = {id(t) for each, _ in self.registry.optimizers.items() for t in held_by(each)}
+        weights = (
+            t for t in (*leaves, *call.roots) if isinstance(t, nn.Parameter) or id(t) in held
+        )
+        is_hooked = any(map(private.gradient_hooks, (*leaves, *call.roots)))
+        call.is_auxiliary = bool(held) and next(weights, None) is None and not is_hooked
+        self._saw_auxiliary_pass |= call.is_auxiliary
+
     def before_pass(self, call: BackwardCall) -> Iterator[events.Event]:
         """Once it is known which step the pass belongs to."""
         for listener in self.on_pass:
@@ -187,7 +210,7 @@ class TensorMeter:
 
     @property
     def allows_fast_path(self) -> bool:
-        return not self.measurer.taken.any_taken
+        return not (self.measurer.taken.any_taken or self._saw_auxiliary_pass)
 
     def device_failed(self, call: BackwardCall) -> bool:
         """Whether the pass's error is the device's, as when it runs out of memory."""
@@ -207,7 +230,7 @@ class TensorMeter:
         self._changes.follow({each: t for each, t in leaves.items() if event.rows[each].grad})
         self._norms.note_measured({each for each, row in event.rows.items() if row.status == "ok"})
         self._unapplied.update(each for each, row in event.rows.items() if row.grad)
-        self._edited = {}
+        self._edited, self._scale = {}, event.scale or 1.0
         self.misuse.backward_ended(event.trace if prepared.traced else None)
         if not prepared.traced:
             self.measurer.forget_traces()
@@ -233,6 +256,7 @@ class TensorMeter:
     def unscaled(self, optimizer: Optimizer) -> events.GradUnscale:
         held = self.registry.holdings(optimizer)
         self._changes.detect(held)
+        self._scale = 1.0
         return events.GradUnscale(held.keys(), callsites.loop_call())
 
     def measured_clip(self, clip: events.GradClip, tensors: list[Tensor]) -> events.GradClip:
@@ -253,6 +277,23 @@ class TensorMeter:
             emit(clip)
 
     # An update.
+
+    @property
+    def gradients_are_taken(self) -> bool:
+        return self.measurer.taken.any_taken
+
+    def scale_has_fallen(self, call: BackwardCall) -> bool:
+        """Since the last measured pass."""
+        return call.loss_scale is not None and float(call.loss_scale) < self._scale
+
+    def optimizers_that_skipped(self) -> list[Optimizer]:
+        """After an overflow: all of them, if the script has thrown its gradients away."""
+        held = (tensor.grad for tensor, _ in self.registry.params.items() if tensor.is_leaf)
+        stats = measure([grad for grad in held if grad is not None])
+        if any(each.status == "non-finite" for each in stats):
+            return []
+        self.measurer.taken.updated()
+        return list({info: each for each, info in self.registry.optimizers.items()}.values())
 
     def info_of(self, optimizer: Optimizer) -> OptimizerInfo:
         return self.registry.info_of(optimizer)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from gradcli.report.names import joined
-from gradcli.runtime import inventory, private
+from gradcli.runtime import callsites, inventory, private
 from gradcli.runtime.inventory import NamedTensor
+from gradcli.trace.origins import Origins
 
 
 @dataclass
@@ -52,12 +55,49 @@ def _with_flat_shards(
     return [*shards.values(), *(each for each in plain if each.name not in shards)]
 
 
-def root_models(modules: list[nn.Module]) -> list[Model]:
+def root_models(origins: Origins, is_named: Callable[[nn.Module], object]) -> list[Model]:
+    """The outermost modules, less their wrappers. `is_named` tells those that the script holds."""
+    modules = list(filter(private.is_built, origins.modules()))
     inner = {id(child) for module in modules for child in private.registries(module)[2].values()}
-    return [Model.of(module) for module in modules if id(module) not in inner]
+    roots = (_unwrapped(each, origins, is_named) for each in modules if id(each) not in inner)
+    return [Model.of(root) for root in {id(root): root for root in roots}.values()]
 
 
-def relevant(models: list[Model], active: set[int], given: nn.Module | None) -> list[Model]:
+def _unwrapped(
+    root: nn.Module, origins: Origins, is_named: Callable[[nn.Module], object]
+) -> nn.Module:
+    """The model as the user knows it, inside a library's wrappers and any that has no name."""
+    chain = [root]
+    while (inner := _wrapped_by(chain[-1], origins)) is not None and inner not in chain:
+        chain.append(inner)
+    while len(chain) > 1 and _is_of_a_library(type(chain[0])):
+        del chain[0]
+    return next(filter(is_named, chain), chain[0]) if len(chain) > 1 else chain[0]
+
+
+def _wrapped_by(module: nn.Module, origins: Origins) -> nn.Module | None:
+    """The child that has all of a module's parameters, if the module was made around it."""
+    is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    kind: type = type(module)
+    if is_container or private.wrapped_attribute(kind):
+        return None
+    number = origins.number_of(module)
+    older = [child for child in module.children() if origins.number_of(child) < number]
+    own = set(map(id, module.parameters())) if older else None
+    return next((child for child in older if own and own == set(map(id, child.parameters()))), None)
+
+
+def _is_of_a_library(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return file is not None and callsites.owner(file) == "library"
+
+
+def relevant(
+    models: list[Model],
+    active: set[int],
+    given: nn.Module | None,
+    is_named: Callable[[nn.Module], object],
+) -> list[Model]:
     """Not an averaged copy, nor a module that only shares or is held by another.
 
     `active` has the `id` of each tensor that is in an optimizer or gets gradients.
@@ -69,11 +109,18 @@ def relevant(models: list[Model], active: set[int], given: nn.Module | None) -> 
         return 2.0 if model.root is given else min(used / max(trainable, 1), 1.0)
 
     chosen = list(filter(share, models)) or models
+    wholes = [
+        {id(entry.tensor) for entry in model.parameters}
+        for model in chosen
+        if next(model.root.children(), None) is not None
+    ]
+    chosen = [m for m in chosen if m.root is given or not _points_at(m, wholes)]
     held = {id(entry.tensor) for model in chosen for entry in model.unregistered}
 
-    def claim(model: Model) -> tuple[bool, float, int]:
+    def claim(model: Model) -> tuple[bool, bool, float, int]:
         is_held = any(id(entry.tensor) in held for entry in model.parameters)
-        return is_held, -share(model), -len(model.tensors)
+        is_unnamed = len(chosen) > 1 and model.root is not given and not is_named(model.root)
+        return is_held, is_unnamed, -share(model), -len(model.tensors)
 
     result, claimed = [], set[int]()
     for model in sorted(chosen, key=claim):
@@ -82,3 +129,9 @@ def relevant(models: list[Model], active: set[int], given: nn.Module | None) -> 
             result.append(model)
             claimed |= own
     return result
+
+
+def _points_at(model: Model, wholes: list[set[int]]) -> bool:
+    """Whether it is a part of a whole model, and reaches the rest only through helper objects."""
+    through_objects = {entry.through_object for entry in model.unregistered} == {True}
+    return through_objects and set(map(id, model.tensors)) in wholes

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from gradcli.facts.events import ModelSwitch
-from gradcli.loop.models import root_models
 from gradcli.loop.registry import Registry, held_by
-from gradcli.runtime import private
 from gradcli.trace.tape import Tape
 
 
@@ -48,7 +46,7 @@ class ModelsInTurn:
     def _roots_of(self, weights: list[Tensor]) -> list[nn.Module] | None:
         """The models that hold these weights. None if some other part of one has been trained."""
         wanted, roots = set(map(id, weights)), []
-        for model in root_models(list(filter(private.is_built, self.origins.modules()))):
+        for model in self.registry.root_models():
             tensors = [*model.tensors, *model.unsharded_params.values()]
             if not wanted.isdisjoint(map(id, tensors)):
                 if any(map(self.registry.has_trained, tensors)):

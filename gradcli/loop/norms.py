@@ -13,7 +13,6 @@ from gradcli.loop.call import BackwardCall
 from gradcli.loop.fast_path import FastReading
 from gradcli.loop.registry import Registry
 from gradcli.loop.taken_gradients import TakenGradients
-from gradcli.runtime import private
 from gradcli.runtime.contents import read_norms, read_total
 from gradcli.runtime.identity import Reference
 
@@ -50,7 +49,7 @@ class NormReader:
     def summarize(self, call: BackwardCall, defer: bool) -> BackwardSummary:
         """Gradients add up, and a NaN stays in them, so the read can wait for a later pass."""
         readings, kept = self.readings, call.returned is None
-        for root in call.roots:
+        for root in () if call.is_auxiliary else call.roots:
             read_total(readings, root.detach(), self._losses.extend)
             self._loss_is_scalar = root.numel() == 1
         if defer and kept:
@@ -63,7 +62,7 @@ class NormReader:
                 params.append(param)
                 grads.append(grad)
         read_norms(readings, grads, norms)
-        if call.scaler and isinstance(scale := private.loss_scale(call.scaler), Tensor):
+        if isinstance(scale := call.loss_scale, Tensor):
             readings.add(scale, scales.extend)
         readings.fetch()
         taken = self._taken

@@ -15,7 +15,7 @@ from gradcli.facts.events import OptimizerInfo, ParamInfo
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Value, reach
 from gradcli.loop.models import Model, relevant, root_models
-from gradcli.loop.variables import variable_names
+from gradcli.loop.variables import attribute_names, variable_names
 from gradcli.report.names import joined
 from gradcli.runtime import callsites, inventory, private
 from gradcli.runtime.identity import IdentityMap
@@ -148,6 +148,9 @@ class Registry:
     def _built_modules(self) -> list[nn.Module]:
         return [module for module in self.recorder.origins.modules() if private.is_built(module)]
 
+    def root_models(self) -> list[Model]:
+        return root_models(self.recorder.origins, lambda m: m is self.given or self.variable(m))
+
     def variable(self, *candidates: object) -> str | None:
         if self._variables is None:
             self._variables = variable_names()
@@ -166,7 +169,7 @@ class Registry:
                 holders.setdefault(id(tensor), []).append(info)
                 if not self._parked.get(tensor):
                     active[id(tensor)] = tensor
-        everything = root_models(self._built_modules())
+        everything = self.root_models()
         unsharded_params = {
             key: unsharded_param
             for model in everything
@@ -174,7 +177,8 @@ class Registry:
         }
         members: dict[int, TrackedParam] = {}
         trained = {id(tensor) for tensor, _ in self._active.items()}
-        models = relevant(everything, trained | active.keys() | self._behind_masters(), self.given)
+        in_use = trained | active.keys() | self._behind_masters()
+        models = relevant(everything, in_use, self.given, self.variable)
         for model in models:
             prefix = self._prefix(model.root, several=len(models) > 1)
             for path, module, _ in inventory.modules(model.root, prefix):
@@ -236,7 +240,8 @@ class Registry:
             unwrapped = [module for path, module, _ in inventory.modules(root) if not path]
             prefix = name = ""
             if several and root is not self.given:
-                prefix = name = self.variable(*unwrapped) or type(unwrapped[-1]).__name__
+                name = self.variable(*unwrapped) or attribute_names().get(id(root), "")
+                prefix = name = name or type(unwrapped[-1]).__name__
             number = 1
             while name and (other := self._given_names.get(prefix)) and self._is_current(other()):
                 number += 1
@@ -268,7 +273,7 @@ class Registry:
             }
             if (optimized and not users) or _made_with(value, attributes):
                 return None
-        return f"tensor{len(self._bare_names)}"
+        return attribute_names().get(id(tensor)) or f"tensor{len(self._bare_names)}"
 
     def _member(
         self, entry: NamedTensor, model: str | None, unsharded_param: Tensor | None

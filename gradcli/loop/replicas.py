@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Overwrite
 from gradcli.loop.call import BackwardCall
 from gradcli.loop.measure import Measurer
-from gradcli.runtime import callsites
+from gradcli.runtime import callsites, private
 from gradcli.runtime.contents import read_checksums, readable
 from gradcli.runtime.identity import IdentityMap
 from gradcli.trace.tape import Tape
@@ -44,6 +45,7 @@ class DdpWatcher:
         self.measurer, self.tape = measurer, tape
         self.registry, self.tracer = measurer.registry, measurer.recorder.tracer
         self.rank: tuple[int, int] | None = None  # and how many there are
+        self._stages: set[int] = set()  # of a pipeline, that this rank runs
         self._wrappers: IdentityMap[DistributedDataParallel, _Wrapper] = IdentityMap()
 
     def wrapper_init(self, original: Any, /, wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,7 +64,18 @@ class DdpWatcher:
             return False
         if (size := torch.distributed.get_world_size()) > 1:
             self.rank = torch.distributed.get_rank(), size
+            if (stage := private.pipeline_stage()) is not None:
+                self._stages.add(stage)
         return size > 1
+
+    def model_part(self) -> str | None:
+        """What tells ranks that hold different parts of one model apart. None under plain DDP."""
+        if self._stages:
+            return f"stage{min(self._stages)}"
+        if not self.rank or self._wrappers.items():
+            return None
+        names = sorted(each.name for _, each in self.registry.params.items() if each.is_registered)
+        return str(zlib.crc32(repr(names).encode()))
 
     def syncs(self, call: BackwardCall) -> Iterator[events.GradSync]:
         """Whether the backward pass that is starting will average each wrapper's gradients."""

@@ -122,11 +122,10 @@ class UpdateHooks:
         return result
 
     def unscale(self, original: Any, /, scaler: Any, optimizer: Optimizer) -> None:
-        measured = scaler.is_enabled() and self.machine.last_backward_measured
-        if measured:
-            self.notify(self.machine.detect_changes)
+        if scaler.is_enabled():
+            self.notify(self.machine.before_gradients_change)
         original(scaler, optimizer)
-        if measured:
+        if scaler.is_enabled() and self.machine.last_backward_measured:
             self.notify(lambda: self.machine.emit(self.meter.unscaled(optimizer)))
 
     # Clipping.
@@ -146,8 +145,7 @@ class UpdateHooks:
         if self.machine.phase is Phase.BACKWARD or torch.compiler.is_compiling():
             return run(given)
         tensors = [given] if isinstance(given, Tensor) else list(given)
-        if self.machine.last_backward_measured:
-            self.notify(self.machine.detect_changes)
+        self.notify(self.machine.before_gradients_change)
         norm = self.tape.paused(run, tensors or given)  # torch warns of a generator that is used up
         self.notify(self._clipped, tensors, limit, by, norm)
         return norm

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,8 +16,22 @@ MAX_ITEMS = 200
 
 def variable_names() -> dict[int, str]:
     """By `id`, for the modules and tensors within reach of the user's frames. Short paths win."""
-    frames = [f for f in callsites.frames() if callsites.owner(f.f_code.co_filename) == "user"]
+    frames = _frames_of("user")
     scopes = list(map(callsites.variables_of, frames)) + [frame.f_globals for frame in frames]
+    return _names_in(scopes)
+
+
+def attribute_names() -> dict[int, str]:
+    """Likewise for the attributes of a library's objects whose methods are running."""
+    owners = (callsites.variables_of(frame).get("self") for frame in _frames_of("library"))
+    return _names_in([{"self": each} for each in owners if not isinstance(each, nn.Module)])
+
+
+def _frames_of(owner: str) -> list[FrameType]:
+    return [f for f in callsites.frames() if callsites.owner(f.f_code.co_filename) == owner]
+
+
+def _names_in(scopes: list[dict[str, Any]]) -> dict[int, str]:
     level = [
         item for scope in reversed(scopes) for item in list(scope.items()) if item[0][:1] != "_"
     ]

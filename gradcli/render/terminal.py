@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import io
 import math
+import random
 import re
 import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
-
 from gradcli.render.view import View
 from gradcli.render.words import on_one_line
+
+_user_state = random.getstate()  # importing rich draws from the user's stream
+from rich.cells import cell_len  # noqa: E402
+from rich.console import Console  # noqa: E402
+from rich.text import Text  # noqa: E402
+
+random.setstate(_user_state)
 
 PROSE_WIDTH = 100
 COMMAND = re.compile(r"`(gradcli|torchrun|accelerate|pip|--)[^`\n]*`")

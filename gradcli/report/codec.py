@@ -21,6 +21,7 @@ OMITTED_WHEN_EMPTY = {
     "values",
     "label",
     "shard",
+    "shard_norm",
     "ranks",
     "samples",
     "allowed",

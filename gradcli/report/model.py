@@ -187,6 +187,7 @@ class Point:
     grad_norm: float | None
     lr: float | None = None  # the highest of the step's updates
     segment: int = 0
+    shard_norm: float | None = None  # on one rank, until the merge: of its sharded gradients
 
 
 @dataclass

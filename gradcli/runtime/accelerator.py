@@ -44,6 +44,12 @@ def in_use() -> list[Any]:
     return [m for m in _modules(kind()) if not hasattr(m, "is_initialized") or m.is_initialized()]
 
 
+def current_stream(device: torch.device) -> Any:
+    """None on a device that has no streams."""
+    getter = getattr(getattr(torch, device.type, None), "current_stream", None)
+    return getter(device) if getter else None
+
+
 def is_capturing() -> bool:
     """A graph is being captured, which any read by the host would end."""
     return bool(kind()) and any(

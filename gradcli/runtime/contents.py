@@ -20,8 +20,12 @@ SKETCH_WIDTH, FINGERPRINT_WIDTH = 251, 1021  # primes, so that no row of a weigh
 
 
 def readable(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter)  # ops on a DTensor would communicate
-    if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+    """Whether ops on it are harmless. Those on a DTensor, for one, would communicate."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        is_plain = private.has_plain_ops(tensor) and private.subclasses_are_off()
+        if not is_plain or nn.parameter.is_lazy(tensor):
+            return False
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
     has_data = (
         tensor.layout is not torch.strided or not tensor.numel() or private.has_memory(tensor)
@@ -128,16 +132,18 @@ def read_checksums(readings: Readings, tensor: Tensor, then: Callable[[list[Any]
 
 
 def read_has_nan(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
-    data = stored(private.local_part(tensor).detach())
-    if private.has_memory(data) and not private.has_no_data(data):
-        readings.add(data.isnan().any(), then)
+    parts = [stored(part.detach()) for part in private.stored_parts(tensor)]
+    found = [p.isnan().any() for p in parts if private.has_memory(p) and not private.has_no_data(p)]
+    if found:
+        readings.add(torch.stack(found).any(), then)
 
 
 def read_fingerprint(
     readings: Readings, tensor: Tensor | None, then: Callable[[int | None], object]
 ) -> None:
     """A number that changes when any bit does. None for no tensor, and for one of zeros."""
-    data = None if tensor is None else stored(private.local_part(tensor).detach())
+    parts = [] if tensor is None else private.stored_parts(tensor)
+    data = stored(max(parts, key=Tensor.numel).detach()) if parts else None
     if data is None or private.has_no_data(data):
         then(None)
         return

@@ -20,6 +20,7 @@ Lineage = tuple[tuple[str, nn.Module, str], ...]
 """From the root down: a dotted path, and the module and attribute that hold it."""
 
 MAX_ITEMS = 1000
+OBJECT_DEPTH = 6  # what a helper object counts for, in levels of containers
 _PLAIN = frozenset((int, float, bool, str, type(None), *weakref.ProxyTypes))
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.optim.Optimizer)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -34,6 +35,7 @@ class NamedTensor:
     lineage: Lineage = ()
     aliases: list[str] = field(default_factory=list)
     whole_shape: Sequence[int] | None = None  # of the parameter that the tensor is a flat part of
+    through_object: bool = False  # it hangs from an object that is no module and no container
 
     @property
     def classes(self) -> tuple[tuple[str, str], ...]:
@@ -104,8 +106,11 @@ def unregistered(root: nn.Module) -> list[NamedTensor]:
                 continue
             seen = seen or {id(each) for each in (*root.parameters(), *root.modules())}
             holder = joined(path, attribute)
-            for name, tensor in _learnable(value, holder, seen, depth=0):
-                found.append(NamedTensor(name, tensor, ((holder, module, attribute),)))
+            for name, tensor, depth in _learnable(value, holder, seen, depth=0):
+                lineage = ((holder, module, attribute),)
+                found.append(
+                    NamedTensor(name, tensor, lineage, through_object=depth > OBJECT_DEPTH)
+                )
     return found
 
 
@@ -115,12 +120,14 @@ def _is_inert(value: Any) -> bool:
     return not value.requires_grad if isinstance(value, Tensor) else isinstance(value, _OPAQUE)
 
 
-def _learnable(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tuple[str, Tensor]]:
-    if _is_inert(value) or id(value) in seen or depth > 12:
+def _learnable(
+    value: Any, path: str, seen: set[int], depth: int
+) -> Iterator[tuple[str, Tensor, int]]:
+    if _is_inert(value) or id(value) in seen or depth > 2 * OBJECT_DEPTH:
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
-        yield path, value
+        yield path, value, depth
         return
     if isinstance(value, nn.Module):
         own, _, children = private.registries(value)
@@ -130,6 +137,6 @@ def _learnable(value: Any, path: str, seen: set[int], depth: int) -> Iterator[tu
     elif isinstance(value, list | tuple | set):
         inside = {str(index): item for index, item in enumerate(islice(value, MAX_ITEMS))}
     else:  # a helper object counts for more, so that a trainer's whole world is not searched
-        inside, depth = dict(getattr(value, "__dict__", {})), depth + 6
+        inside, depth = dict(getattr(value, "__dict__", {})), depth + OBJECT_DEPTH
     for name, item in inside.items():
         yield from _learnable(item, joined(path, str(name)), seen, depth + 1)

@@ -86,6 +86,11 @@ def _without_any_mode() -> Iterator[None]:
         yield
 
 
+def subclasses_are_off() -> bool:
+    """Whether no tensor's `__torch_function__` is called at present."""
+    return not torch._C._is_torch_function_enabled()
+
+
 def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -423,6 +428,20 @@ def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def stored_parts(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold this rank's numbers of a subclass, as of a quantized weight."""
+    tensor = local_part(tensor)
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for each in inner if isinstance(each, Tensor) for part in stored_parts(each)]
+
+
+def has_plain_ops(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor once `__torch_function__` is switched off."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def unsharded_params(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     """FSDP2's sharded parameters, each with the whole one that stands in for it in forward."""
     if hasattr(type(module), "_get_fsdp_state"):
@@ -462,6 +481,22 @@ def loss_scale(scaler: Any) -> Tensor | None:
 def edge_metadata(edge: torch.autograd.graph.GradientEdge) -> Any:
     """The `dtype` and `device` of the gradient that an edge carries."""
     return edge.node._input_metadata[edge.output_nr]
+
+
+def gradient_dtypes(node: Any) -> list[torch.dtype]:
+    """Those of the gradients that an autograd node takes."""
+    return [each.dtype for each in getattr(node, "_input_metadata", ())]
+
+
+def pipeline_stage() -> int | None:
+    """The index of the stage of `torch.distributed.pipelining` whose call is running, if any."""
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    frame: FrameType | None = sys._getframe(1) if module else None
+    while frame is not None:
+        if frame.f_globals is vars(module) and frame.f_code.co_varnames[:1] == ("self",):
+            return getattr(frame.f_locals["self"], "stage_index", None)
+        frame = frame.f_back
+    return None
 
 
 def waits_for_every_gradient(model: nn.Module) -> bool:

@@ -21,6 +21,7 @@ from gradcli.runtime.contents import readable
 from gradcli.trace.tracer import Tracer
 
 DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
+TRANSFORMS = torch.distributions.transforms.__file__
 MOST_NUMBERS, MOST_ITEMS = 4096, 64
 COMBINES = (
     ops.ARITHMETIC | ops.LOSSES | ops.JOINS | ops.SUMS | ops.ESCAPES | {"neg", "radd", "float"}
@@ -88,8 +89,10 @@ class Annotator:
         self._read(value, tensor)
         value.in_loss = self._after_a_layer
         value.saved_by_hooks = private.saved_tensors_are_hooked()
-        for frame in callsites.torch_frames():
-            if frame.f_code.co_filename.startswith(DISTRIBUTIONS):
+        for frame in callsites.torch_frames():  # the outermost counts
+            if frame.f_code.co_filename == TRANSFORMS:  # its ops say more than its name
+                value.helper = ""
+            elif frame.f_code.co_filename.startswith(DISTRIBUTIONS):
                 name = frame.f_code.co_name
                 value.helper = type(frame.f_locals["self"]).__name__ if name == "__init__" else name
         if value.size == 1 and (caller := callsites.caller()):

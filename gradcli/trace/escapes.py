@@ -14,6 +14,7 @@ import numpy
 
 from gradcli.facts.trace import Value
 from gradcli.runtime import callsites
+from gradcli.runtime.identity import IdentityMap
 
 MOST_KEPT = 100_000
 
@@ -23,6 +24,7 @@ class Escapes:
         self.values: list[Value] = []
         self._floats: dict[int, tuple[float, Value]] = {}  # held, so that no `id` is reused
         self._integers: set[int] = set()
+        self._arrays: IdentityMap[numpy.ndarray[Any, Any], Value] = IdentityMap()
 
     def add(self, escape: Value, result: Any) -> None:
         self.values.append(escape)
@@ -31,16 +33,24 @@ class Escapes:
                 self._floats[id(item)] = item, escape
             elif type(item) is int:
                 self._integers.add(item)
+            elif isinstance(item, numpy.ndarray):
+                self._arrays[item] = escape
 
     def note_entries(self, arguments: Sequence[Any], results: Sequence[Value]) -> None:
         """Mark the results of an op that was given numbers other than its caller's literals."""
         items = list(islice(_items(arguments, most=8), 1000))
-        known = (self._floats.get(id(item)) for item in items)
-        entered = tuple({entry[1]: None for entry in known if entry})
+        entered = tuple(dict.fromkeys(filter(None, map(self._escape_of, items))))
         foreign = bool(items) and self._any_computed(items)
         for value in results:
             value.entered = entered
             value.foreign |= foreign
+
+    def _escape_of(self, item: Any) -> Value | None:
+        """The escape that gave this very number or array, or the array that this is a view of."""
+        if not isinstance(item, numpy.ndarray):
+            return self._floats.get(id(item), (None, None))[1]
+        base = item.base if isinstance(item.base, numpy.ndarray) else item
+        return self._arrays.get(item) or self._arrays.get(base)
 
     def _any_computed(self, items: list[Any]) -> bool:
         caller = callsites.caller()

@@ -140,6 +140,7 @@ class Tracer(TorchFunctionMode):
 
         stack = self._here()
         first = len(self.values)
+        earlier = dict(zip(map(id, operands), sources)) if written else {}
         if name in ops.SHAPE_FROM_FIRST:
             sources = sources[1:]
         elif name in ops.SHAPE_FROM_REST:
@@ -150,7 +151,7 @@ class Tracer(TorchFunctionMode):
                 others = sources[len(written) :]
             elif len(written) > 1 and len(sources) % len(written) == 0:  # a `_foreach_` op
                 others = sources[len(written) + position :: len(written)]
-            self._write(name, stack, tensor, others)
+            self._write(name, stack, tensor, earlier.get(id(tensor)), others)
         for tensor in results:
             if id(tensor) not in map(id, operands):  # as `.to()` may return
                 self.produce(name, tensor, sources, stack)
@@ -240,6 +241,11 @@ class Tracer(TorchFunctionMode):
 
     def _first_sight(self, tensor: Tensor) -> Value:
         stack = self._here()
+        base = private.base(tensor) if type(tensor) is not nn.Parameter else None
+        if base is not None and not _is_leaf(tensor) and self.known.get(base):
+            node = private.node_of(tensor)
+            if node.name().startswith("AliasBackward"):  # no mode sees `as_subclass`
+                return self.produce("view", tensor, [self.value_of(base)], stack)
         value = self._new(
             "",
             stack,
@@ -306,8 +312,11 @@ class Tracer(TorchFunctionMode):
         value.memory = source.memory = source.memory or Memory()
         value.is_detached_alias = source.is_detached_alias or value.op in ops.ALIASES
 
-    def _write(self, op: str, stack: Stack, tensor: Tensor, others: list[Value]) -> None:
-        old = self.value_of(tensor)
+    def _write(
+        self, op: str, stack: Stack, tensor: Tensor, old: Value | None, others: list[Value]
+    ) -> None:
+        """Record an in-place op. `old` is what the tensor held before it, if that is known."""
+        old = old or self.value_of(tensor)
         memory = self.note_write(tensor, op, stack)
         if others and (op == "data=" or not torch.is_grad_enabled() or not tensor.requires_grad):
             # Only what is written loses its history; the tensor keeps its own.

@@ -6,42 +6,78 @@ from torch import nn
 from torchvision.models import resnet18
 
 import gradcli as api
+from gradcli.runtime.readings import Readings
 
 
-def reads_per_step(sim, model, x, steps, passes=1, on_cpu=False, scaled=False, **options):
-    model, x = model.to("sim"), x.to("sim")
-    extra = [torch.zeros((), requires_grad=True)] * on_cpu
-    optimizer = torch.optim.SGD([*model.parameters(), *extra], lr=1e-4)
-    scaler, counts = torch.amp.GradScaler("sim", enabled=scaled), []
-    with api.record(model, **options) as recording:
-        for _ in range(steps):
-            sim.reads.clear()
-            optimizer.zero_grad()
-            for _ in range(passes):
-                loss = model(x).square().add(1).sqrt().mean()
-                scaler.scale(loss * extra[0].exp() if extra else loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            counts.append(sum("/gradcli/" in read and "tests/" not in read for read in sim.reads))
-    assert recording.report.complete and not recording.report.failures("warning")
-    return counts
+@pytest.fixture
+def reads_per_step(device, count_reads):
+    def train(model, x, steps, passes=1, on_cpu=False, scaled=False, **options):
+        model, x = model.to(device), x.to(device)
+        extra = [torch.zeros((), requires_grad=True)] * on_cpu
+        optimizer = torch.optim.SGD([*model.parameters(), *extra], lr=1e-4)
+        scaler, counts = torch.amp.GradScaler(x.device.type, enabled=scaled), []
+        with api.record(model, **options) as recording:
+            for _ in range(steps):
+                with count_reads() as reads:
+                    optimizer.zero_grad()
+                    for _ in range(passes):
+                        loss = model(x).square().add(1).sqrt().mean()
+                        scaler.scale(loss * extra[0].exp() if extra else loss).backward()
+                    scaler.step(optimizer)
+                    scaler.update()
+                counts.append(len(reads))
+        assert recording.report.complete and not recording.report.failures("warning")
+        return counts
+
+    return train
 
 
-def test_a_traced_step_of_resnet18(sim):
-    counts = reads_per_step(sim, resnet18(num_classes=2), torch.randn(4, 3, 32, 32), 2, watch=["*"])
+def test_a_traced_step_of_resnet18(reads_per_step):
+    counts = reads_per_step(resnet18(num_classes=2), torch.randn(4, 3, 32, 32), 2, watch=["*"])
     assert 0 < max(counts) <= 6
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"on_cpu": True}, {"passes": 4}, {"scaled": True}], ids=str
 )
-def test_traced_measured_and_other_steps(sim, monkeypatch, options):
+def test_traced_measured_and_other_steps(reads_per_step, monkeypatch, options):
     monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
     monkeypatch.setattr("gradcli.drive.schedule.MEASURE_EVERY", 20)
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
-    counts = reads_per_step(sim, model, torch.randn(2, 4), 26, **options)
+    counts = reads_per_step(model, torch.randn(2, 4), 26, **options)
     assert max(counts) <= 20 and min(counts[20:23]) > 2
     assert 0 < max(counts[12:20] + counts[24:]) <= 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA reports its peak memory")
+def test_peak_memory_grows_by_little(device):
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(64))).to(device)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(8, 2048).to(device)
+
+    def peak():
+        torch.cuda.reset_peak_memory_stats(device)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        return torch.cuda.max_memory_allocated(device)
+
+    alone = peak()
+    with api.record(model):
+        assert peak() < 1.08 * alone
+
+
+def test_figures_from_a_side_stream_are_waited_for(sim, monkeypatch):
+    class Stream:
+        def wait_stream(self, other):
+            waits.append((self, other))
+
+    waits, side, main, readings, found = [], Stream(), Stream(), Readings(), []
+    for stream in (side, main):
+        monkeypatch.setattr(sim.module, "current_stream", lambda _, s=stream: s, raising=False)
+        readings.add(torch.ones(1, device="sim"), found.extend)
+    readings.fetch()
+    assert (waits, found) == ([(main, side)], [1, 1])
 
 
 def test_a_pass_of_inspect(sim, gradcli):

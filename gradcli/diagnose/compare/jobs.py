@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradcli.diagnose.compare import rank_data, ranks
-from gradcli.diagnose.compare.merging import merge
+from gradcli.diagnose.compare.merging import by_part, merge
 from gradcli.diagnose.endings import with_ending
 from gradcli.diagnose.judge import allowed
 from gradcli.diagnose.wording import word
@@ -16,7 +16,7 @@ from gradcli.report.codec import decode
 from gradcli.report.findings import by_severity, identity
 from gradcli.report.model import Report
 
-INTERNAL = ("rank", "world", "replica", "unfinished")
+INTERNAL = ("rank", "world", "replica", "unfinished", "part")
 """Keys of `source` that only travel between processes."""
 
 
@@ -82,7 +82,9 @@ def _of_job(job: dict[int, Report], allow: Sequence[Allowance]) -> Report:
     replicas = {
         r: decode(Replica, e.source["replica"]) for r, e in job.items() if "replica" in e.source
     }
-    causes, used = allowed([*ranks.check(replicas), *rank_data.check(replicas)], allow, {})
+    teams = [{r: replicas[r] for r in part if r in replicas} for part in by_part(job).values()]
+    found = [each for team in teams for rule in (ranks, rank_data) for each in rule.check(team)]
+    causes, used = allowed(found, allow, {})
     unmatched = tuple(f"the `allow` entry {each} " for each in used)
     report.findings = [f for f in report.findings if not f.message.startswith(unmatched)]
     report.findings += map(word, causes)

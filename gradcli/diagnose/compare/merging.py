@@ -16,6 +16,7 @@ from gradcli.report.model import (
     Report,
     Segment,
     Step,
+    joint_norm,
     pooled,
     total_norm,
 )
@@ -36,64 +37,117 @@ def slimmed(report: Report) -> Report:
     """Without what rank 0's report says of the other ranks too."""
     if not report.source.get("rank"):
         return report
+    has_own_part = "part" in report.source
+
+    def is_own(row: ParameterRow) -> bool:
+        return has_own_part or row.shard or row.status in ("none", "non-finite")
+
     steps = [
-        replace(step, parameters=[r for r in step.parameters if _is_own(r)], tensors=[], terms=[])
+        replace(step, parameters=list(filter(is_own, step.parameters)), tensors=[], terms=[])
         for step in report.steps
     ]
-    rows = max((sum(row.shard for row in step.parameters) for step in steps), default=0)
+    rows = max((sum(has_own_part or r.shard for r in step.parameters) for step in steps), default=0)
     room = max(MOST_SHARD_ROWS // (2 * report.source["world"] * rows), 1) if rows else len(steps)
     return replace(report, steps=steps[:room] + steps[room:][-room:], loop=[])
 
 
-def _is_own(row: ParameterRow) -> bool:
-    return row.shard or row.status in ("none", "non-finite")
+def by_part(reports: dict[int, Report]) -> dict[str, dict[int, Report]]:
+    """The ranks that hold each part of the model, as the stages of a pipeline do."""
+    parts: dict[str, dict[int, Report]] = defaultdict(dict)
+    for rank, report in reports.items():
+        parts[report.source.get("part", "")][rank] = report
+    return parts
 
 
 def merge(reports: dict[int, Report], size: int) -> Report:
     first = max(reports.values(), key=lambda report: bool(report.loop))  # the one that is whole
-    numbered = defaultdict(list)
-    for report in reports.values():
-        for step in report.steps:
-            numbered[step.step].append(step)
-    whole = {number: steps for number, steps in numbered.items() if len(steps) == len(reports)}
-    curve = _curve(list(reports.values()))
+    parts = by_part(reports)
+    labels = [key if key.startswith("stage") else f"rank{min(part)}" for key, part in parts.items()]
+    curve = _joined_curve([_curve(list(part.values())) for part in parts.values()])
+    learnings = (report.learning for report in (first, *reports.values()) if report.learning)
     return Report(
         next((r.source for r in reports.values() if "saved_fault" in r.source), first.source)
         | {"ranks": size},
-        [_step(steps) for _, steps in sorted((whole or numbered).items())],
-        _findings(reports),
+        _joined_steps(dict(zip(labels, map(_steps, parts.values())))),
+        _findings(reports, list(parts.values())),
         list(dict.fromkeys(note for report in reports.values() for note in report.skipped)),
         complete=all(report.complete for report in reports.values()),
         backward_raised=any(report.backward_raised for report in reports.values()),
         loop=first.loop,
         curve=curve,
-        learning=first.learning,
+        learning=min(learnings, key=lambda each: each.verdict == "unknown", default=None),
         segments=[_segment(each, curve) for each in first.segments],
     )
 
 
+def _steps(reports: dict[int, Report]) -> dict[int, Step]:
+    """Of ranks that hold one part: the steps that all have kept, or any if there are none."""
+    numbered = defaultdict(list)
+    for report in reports.values():
+        for step in report.steps:
+            numbered[step.step].append(step)
+    whole = {number: steps for number, steps in numbered.items() if len(steps) == len(reports)}
+    return {number: _step(steps) for number, steps in sorted((whole or numbered).items())}
+
+
+def _joined_steps(parts: dict[str, dict[int, Step]]) -> list[Step]:
+    """Where two parts use one name, every name gets its part's label as a prefix."""
+    first, *others = parts.values()
+    joined = []
+    for number, step in first.items():
+        if not all(number in other for other in others):
+            continue
+        labelled = [(label, r) for label, part in parts.items() for r in part[number].parameters]
+        rows = [row for _, row in labelled]
+        if len({row.name for row in rows}) < len(rows):
+            rows = [replace(row, name=f"{label}.{row.name}") for label, row in labelled]
+        loss = _mean([part[number].loss for part in parts.values()])
+        joined.append(replace(step, loss=loss, grad_norm=total_norm(rows), parameters=rows))
+    return joined or list(first.values())
+
+
+def _mean(losses: list[float | None]) -> float | None:
+    known = [loss for loss in losses if loss is not None]
+    return sum(known) / len(known) if known else None
+
+
+def _shared_points(curves: list[list[Point]]) -> list[list[Point]]:
+    """For each step that every curve has kept, its point on each."""
+    by_step: dict[int, list[Point]] = defaultdict(list)
+    for curve in curves:
+        for point in curve:
+            by_step[point.step].append(point)
+    return [points for points in by_step.values() if len(points) == len(curves)]
+
+
+def _joined_curve(curves: list[list[Point]]) -> list[Point]:
+    joined = []
+    for points in _shared_points(curves):
+        norms = [point.grad_norm for point in points if point.grad_norm is not None]
+        norm = joint_norm(norms) if len(norms) == len(points) else None
+        joined.append(replace(points[0], loss=_mean([p.loss for p in points]), grad_norm=norm))
+    return joined
+
+
 def _curve(reports: list[Report]) -> list[Point]:
-    """The steps that every rank has kept."""
-    rows = [row for r in reports for step in r.steps[-1:] for row in step.parameters if row.grad]
-    whole = {row.name: math.prod(row.shape) for row in rows}
-    copies = sum(row.grad.size for row in rows if row.grad) / (sum(whole.values()) or 1)
-    losses: dict[int, list[float]] = defaultdict(list)
-    norms: dict[int, list[float]] = defaultdict(list)
+    """Of ranks that hold one part. Replicated gradients count once, and so does each shard."""
+    last = (row for report in reports for step in report.steps[-1:] for row in step.parameters)
+    shards = [row for row in last if row.shard and row.grad]
+    whole = {row.name: math.prod(row.shape) for row in shards}
+    held = sum(row.grad.size for row in shards if row.grad)
+    copies = max(round(held / (sum(whole.values()) or 1)), 1)
 
-    def norm(point: Point) -> float | None:
-        """Where only some parameters are sharded, the ranks' norms do not give it."""
-        if len(kinds := {row.shard for row in rows}) != 1 or not kinds.pop():
-            return None if len(kinds) > 1 else point.grad_norm
-        return math.hypot(*norms[point.step]) / math.sqrt(max(round(copies), 1))
+    def norm(points: list[Point]) -> float | None:
+        own, own_shards = points[0].grad_norm, points[0].shard_norm
+        if own is None or own_shards is None or not math.isfinite(own):
+            return own
+        replicated = math.sqrt(max((own - own_shards) * (own + own_shards), 0.0))
+        sharded = joint_norm([point.shard_norm or 0.0 for point in points]) / math.sqrt(copies)
+        return joint_norm([replicated, sharded])
 
-    for report in reports:
-        for point in report.curve:
-            norms[point.step].append(point.grad_norm or 0.0)
-            losses[point.step] += [] if point.loss is None else [point.loss]
     return [
-        replace(p, loss=sum(each) / len(each), grad_norm=norm(p))
-        for p in reports[0].curve
-        if len(each := losses[p.step]) == len(reports)
+        replace(each[0], loss=_mean([p.loss for p in each]), grad_norm=norm(each), shard_norm=None)
+        for each in _shared_points([report.curve for report in reports])
     ]
 
 
@@ -119,8 +173,7 @@ def _step(steps: list[Step]) -> Step:
         for row in step.parameters:
             named.setdefault(row.name, []).append(row)
     rows = [_row(parts) for parts in named.values()]
-    losses = [step.loss for step in steps if step.loss is not None]
-    loss = sum(losses) / len(losses) if losses else None
+    loss = _mean([step.loss for step in steps])
     overflowed = any(step.overflowed for step in steps)
     return replace(
         fullest, loss=loss, grad_norm=total_norm(rows), parameters=rows, overflowed=overflowed
@@ -148,7 +201,7 @@ def _row(parts: list[ParameterRow]) -> ParameterRow:
     )
 
 
-def _findings(reports: dict[int, Report]) -> list[Finding]:
+def _findings(reports: dict[int, Report], parts: list[dict[int, Report]]) -> list[Finding]:
     merged: dict[Hashable, Finding] = {}
     for rank, report in reports.items():
         for found in report.findings:
@@ -158,7 +211,7 @@ def _findings(reports: dict[int, Report]) -> list[Finding]:
     findings = [
         found
         for found in merged.values()
-        if len(found.ranks) >= len(reports)
+        if any(part.keys() <= set(found.ranks) for part in parts)
         or found.code not in (*NEEDS_EVERY_RANK, "unmatched-allow")
     ]
     # One rank's fault reaches the others as a broken connection, or as an averaged NaN.

@@ -42,8 +42,8 @@ def _judge(flow: Flow, cut: Value) -> Iterator[Cause]:
     ]
     if not meetings or not (names := flow.trained_behind([cut])):
         return
-    if _is_accident(flow, cut, loose, meetings):
-        if cut.cut in ("detached", "no-grad"):
+    if cut.cut != "no-grad" and _is_accident(flow, cut, loose, meetings):
+        if cut.cut == "detached":
             found = explain_cut(flow, cut, [], "", code="cut-path")
         else:
             found = cause("cut-path", "path.sample", at=cut.stack, op=Op(cut.op))

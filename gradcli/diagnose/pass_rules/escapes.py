@@ -20,18 +20,23 @@ from gradcli.facts.trace import Trace, Value
 Line = tuple[str, int]
 
 
-def reentries(trace: Trace, steering: bool) -> dict[Value, list[Value]]:
-    """For each value, the escapes whose data went into it; with `steering`, or let it be made."""
+def reentries(trace: Trace, proven: bool) -> dict[Value, list[Value]]:
+    """For each value, the escapes whose data may have gone into it, or let it be made.
+
+    A link is `proven` if the op's own line reads a variable that the data was assigned to. That
+    leaves out the ops of functions which the line calls, and data that is kept in some object.
+    """
+    steering = not proven
     by_stack, on_line, links = defaultdict(list), defaultdict(list), defaultdict(list)
     for escape in trace.escapes:
         if steering or escape.op not in ops.DISCRETE_ESCAPES:
             by_stack[escape.stack].append(escape)
     for value in trace.values if by_stack else ():
-        for frame in value.stack:
+        for frame in value.stack[:1] if proven else value.stack:
             on_line[frame.file, frame.line].append(value)
 
     for stack, escapes in by_stack.items():
-        used, steered = _lines_reached(stack, tuple(map(module_of, stack)))
+        used, steered = _lines_reached(stack, proven, tuple(map(module_of, stack)))
         steered = steered if steering else set()
         for line in used | steered:
             linked: dict[tuple[Stack, str], int] = defaultdict(int)
@@ -45,7 +50,9 @@ def reentries(trace: Trace, steering: bool) -> dict[Value, list[Value]]:
 
 
 @lru_cache(maxsize=256)
-def _lines_reached(stack: Stack, _: tuple[ast.Module, ...]) -> tuple[set[Line], set[Line]]:
+def _lines_reached(
+    stack: Stack, proven: bool, _: tuple[ast.Module, ...]
+) -> tuple[set[Line], set[Line]]:
     """The lines that use the escaped value, and the lines that it decides to run.
 
     Every step asks again, and a trainer's class takes a second to follow. So the answer is kept
@@ -56,14 +63,14 @@ def _lines_reached(stack: Stack, _: tuple[ast.Module, ...]) -> tuple[set[Line], 
     inner, callee = Spread(None, returned=True), None
     for frame in stack:
         scopes = enclosing(frame)
-        filled = set(_filled(scopes[-1], frame.line, callee, inner.stored))
+        filled = set(_filled(scopes[-1], frame.line, callee, set() if proven else inner.stored))
         if not (inner.returned or filled):
             break
         spread = Spread(frame.line if inner.returned else None, {frame.line: filled})
         spread.callee = getattr(callee, "name", None)
         spread.follow(scopes[-1].body, set())
         lasting = {path for path in spread.stored if path[0] == "self" and path[1:]}
-        for method in scopes[-2].body if lasting and scopes[1:] else ():
+        for method in scopes[-2].body if lasting and scopes[1:] and not proven else ():
             other = Spread(None, lines=spread.lines, steered=spread.steered)
             other.follow(getattr(method, "body", []), lasting)
         used.update((frame.file, line) for line in spread.lines)

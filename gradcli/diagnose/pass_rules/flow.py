@@ -43,7 +43,7 @@ class Flow:
 
     @cached_property
     def _reentries(self) -> dict[Value, list[Value]]:
-        return reentries(self.trace, steering=True)
+        return reentries(self.trace, proven=False)
 
     def sources(self, value: Value) -> Sequence[Value]:
         """Where a value's numbers came from. How a parameter was initialised does not count."""
@@ -58,8 +58,14 @@ class Flow:
         return differentiated(self.trace.roots)
 
     @cached_property
+    def trained_out_of_sight(self) -> list[Value]:
+        """The parameters that have a gradient, if none has a path that the trace shows."""
+        trained = [p.value for p in self.trace.with_status("ok") if p.value]
+        return [] if any(value in self.reached for value in trained) else trained
+
+    @cached_property
     def _entries(self) -> dict[Value, list[Value]]:
-        return reentries(self.trace, steering=False)
+        return reentries(self.trace, proven=True)
 
     def data_sources(self, value: Value) -> Sequence[Value]:
         """Without what only chose the code that ran."""

@@ -32,6 +32,11 @@ SHORT = {
 TELLING = ("dim", "min", "max", "k", "label_smoothing")
 """The keyword arguments that are shown."""
 
+TAKES_DIM_SECOND = (ops.SUMS | ops.SPREADS).union(
+    "max min amax amin argmax argmin median sort prod cumsum cumprod logsumexp".split(),
+    "softmax log_softmax cat stack".split(),
+)
+
 MOST_VALUES, SHARED_LENGTH, DATA_LENGTH = 150, 24, 40
 ONE_BREATH = 150  # a longer formula is written in steps, by the user's variables
 PIECES = ("chunk", "split", "unbind", "tensor_split")
@@ -90,6 +95,8 @@ class _Writer:
     def stands_alone(self, value: Value, text: Text, uses: int) -> bool:
         if value.kind in PIECES and self.operands(value):
             return True
+        if text.text == self.name(value):
+            return False
         return len(text.text) > SHARED_LENGTH and (
             uses > 1 or (self.in_steps and bool(value.variables))
         )
@@ -235,11 +242,7 @@ def _arguments(value: Value, parts: list[Text]) -> list[Text]:
     found = [
         written(each) for each in positional if not isinstance(each, bool) and each is not None
     ]
-    if (
-        value.kind in ops.SUMS | ops.NORMS
-        and len(found) > 1
-        and value.kind not in ("norm", "cdist")
-    ):
+    if value.kind in TAKES_DIM_SECOND and len(found) > 1 and positional[1] is not TENSOR:
         found[1] = Text(f"dim={found[1].text}")
     for key, each in keywords.items():
         if each is TENSOR or (key in TELLING and each is not None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from gradcli.diagnose.cause import Cause, Op, cause
@@ -90,6 +91,9 @@ def _ran_out_of_sight(flow: Flow) -> Value | None:
 def _clue(flow: Flow, parameter: Parameter, alive: set[str]) -> tuple[Explain, Any]:
     value = parameter.value
     if value and (cut := flow.cut_for.get(value)):
+        if cut.cut == "no-grad" and (rerun := flow.trained_out_of_sight):
+            detach = _own_detach(flow, value, rerun)
+            return (_cut, replace(detach, cut="detached")) if detach else (_unknown, None)
         return _cut, cut
     if value and value in flow.cut_for:
         if value.frozen_at:
@@ -101,6 +105,21 @@ def _clue(flow: Flow, parameter: Parameter, alive: set[str]) -> tuple[Explain, A
     if parameter.hidden:
         return _unknown, None
     return _unused, next((stack for path, stack in parameter.homes if path not in alive), ())
+
+
+def _own_detach(flow: Flow, value: Value, trained: list[Value]) -> Value | None:
+    """The `detach` that all of a value's paths end at, and that some trained weight gets past.
+
+    A gradient cache runs its model under `no_grad`, and again out of sight during backward.
+    """
+
+    def first_detaches(starts: list[Value]) -> list[Value]:
+        onward = reach(starts, lambda v: () if v.op == "detach" else flow.toward_loss(v))
+        return [each for each in onward if each.op == "detach"]
+
+    own = first_detaches([value])
+    is_shared = set(first_detaches(trained)) <= set(own)
+    return own[0] if len({site(each.stack) for each in own}) == 1 and not is_shared else None
 
 
 def _closed_over_by(flow: Flow, value: Value) -> Value | None:
@@ -129,7 +148,19 @@ def _cut(flow: Flow, parameters: list[Parameter], cut: Value) -> Cause:
 def _dead_end(flow: Flow, parameters: list[Parameter], end: Value) -> Cause:
     if output := flow.trace.outputs.get(end):
         return cause("dead-end", "missing.output-ignored", at=end.stack, output=output)
-    return cause("dead-end", "missing.dropped", at=end.stack, op=Op(end.op))
+    found = cause("dead-end", "missing.dropped", at=end.stack, op=Op(end.op))
+    return found.plus("missing.published", "info") if _is_spare_output(flow, end) else found
+
+
+def _is_spare_output(flow: Flow, end: Value) -> bool:
+    """A library computes it, and the loss uses another result of the same call of that library."""
+
+    def library_call(value: Value) -> Stack:
+        depth = len(list(takewhile(lambda frame: frame.library, value.stack)))
+        return value.stack[depth:] if depth else ()
+
+    call = library_call(end)
+    return bool(call) and any(v.in_call and library_call(v) == call for v in flow.reached)
 
 
 def _unused(flow: Flow, parameters: list[Parameter], assigned: Stack) -> Cause:

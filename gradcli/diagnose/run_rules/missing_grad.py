@@ -52,8 +52,14 @@ def _is_expected(timeline: Timeline, history: ParamHistory, fault: Cause, model_
     if optimizers := history.of.optimizers:
         return model_runs or any(timeline.updates[each] for each in optimizers)
     in_a_model = history.of.model is not None and model_runs
-    has_masters = any(each.of.is_master for each in timeline.named.values())
-    return (has_masters or not timeline.optimizers) and (fault.code in CUTS or in_a_model)
+    by_other_means = any(_is_trained_indirectly(each, history) for each in timeline.named.values())
+    return (by_other_means or not timeline.optimizers) and (fault.code in CUTS or in_a_model)
+
+
+def _is_trained_indirectly(other: ParamHistory, history: ParamHistory) -> bool:
+    """Whether `other` shows that this model's weights are updated through master weights."""
+    is_sibling = other.of.model == history.of.model and not other.of.optimizers
+    return other.of.is_master or (is_sibling and other.moved and other.passes > 0)
 
 
 def _verdict(

@@ -21,7 +21,14 @@ def check(timeline: Timeline) -> Iterator[Cause]:
             waits = not timeline.end and timeline.step.number < PATIENCE
             if waits or (found.evidence["term"] or ()) in timeline.faults.live_terms:
                 continue
+        if found.code == "non-finite" and _trains_nothing(timeline):
+            if not timeline.faults.has_nonfinite:
+                found = found.plus("nonfinite.discarded", "info")
+            elif not timeline.end and (found.last_step or 0) - found.step < PATIENCE:
+                continue
         if found.code == "unregistered" and found.subjects:
+            if not (timeline.end or timeline.step.number or timeline.optimizers):
+                continue  # an update by hand may be about to train them
             found = found.of(name for name in found.subjects if not _trains(timeline, name))
             if not found.subjects:
                 continue
@@ -41,6 +48,12 @@ def _with_replays(timeline: Timeline) -> list[Cause]:
                 )
             found[key] = each
     return list(found.values())
+
+
+def _trains_nothing(timeline: Timeline) -> bool:
+    """Whether each pass differentiates at a tensor of its own, as a sampler's proposals do."""
+    kept = (h for h in timeline.histories if h.of.model is not None or h.moved or h.passes > 1)
+    return not timeline.optimizers and next(kept, None) is None
 
 
 def _trains(timeline: Timeline, name: str) -> bool:
