@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -25,6 +27,7 @@ from gradcli.experiment.changes import eagerly
 from gradcli.experiment.isolate import left_as_found
 from gradcli.experiment.sandbox import Sandbox
 from gradcli.facts.ending import Ending
+from gradcli.launch.run_pair import diff_runs
 from gradcli.load import devices
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job
@@ -129,9 +132,12 @@ def inspect(
 
 
 def diff(
-    a: nn.Module | Callable[..., Any],
-    b: nn.Module | Callable[..., Any] | None,
+    a: nn.Module | Callable[..., Any] | None = None,
+    b: nn.Module | Callable[..., Any] | None = None,
     *inputs: Any,
+    run: str | Sequence[str] = (),
+    max_steps: int | None = None,
+    lockstep: bool = False,
     vs: Mapping[str, Any] | None = None,
     loss: str | Callable[..., Tensor] = "auto",
     target: Any = None,
@@ -145,7 +151,17 @@ def diff(
 
     `vs` sets `autocast`, `dtype`, `device`, `compile` or `accumulate` for `b`, which may then be
     None for a copy of `a`. Afterwards both models are as they were.
+
+    With `run`, one or two training commands are compared instead, as by `gradcli diff --run`.
     """
+    if run and a is None and b is None:
+        commands = [run] if isinstance(run, str) else run
+        say = partial(print, "gradcli:", file=sys.stderr)
+        return Comparison(**vars(diff_runs(commands, max_steps, lockstep, say)))
+    if run or a is None or isinstance(a, str):
+        raise GradcliError(
+            "`diff` takes either two models or `run`", "write diff(run=['a.py', 'b.py --resume'])"
+        )
     versus = parse_versus(vs or {})
     if versus.args or (b is None and not vs):
         raise GradcliError("`diff` needs a second model, already built", "pass it as `b`")

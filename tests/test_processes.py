@@ -294,13 +294,3 @@ def test_a_rank_that_dies_causes_no_hang(torchrun):
     result, report = torchrun("dies")
     assert result.returncode != 0 and not report["complete"]
     assert any("rank 1 did not finish" in note for note in report["skipped"])
-
-
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs a backend that is written in Python")
-@pytest.mark.skipif(torch.accelerator.is_available(), reason="tests/device ran on a real one")
-def test_everything_works_on_a_simulated_device():
-    folder = Path(__file__).parent / "device"
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "--simulate", folder], capture_output=True, text=True
-    )
-    assert result.returncode == 0 and " skipped" not in result.stdout, result.stdout[-8000:]

@@ -248,7 +248,7 @@ def test_an_agent_with_a_queue_reads_as_one_step(gradcli, write):
     report = gradcli("show r.json --format json")
     assert (
         report.json["steps"][-1]["terms"][0]["formula"]
-        == "mean(logsumexp(agent.b() @ data[8x4].T, 1))"
+        == "mean(logsumexp(agent.b() @ data[8x4].T, dim=1))"
     )
     assert {name.rpartition(".layer")[0] for name in report.rows()} == {"agent.a", "agent.b"}
     assert ".item()" not in str(report.json["findings"])

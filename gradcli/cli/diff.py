@@ -13,7 +13,7 @@ import typer
 
 from gradcli.cli.inspect import run_spec
 from gradcli.cli.options import LossOptions, ModelOptions, WatchOptions, option, switch
-from gradcli.cli.output import Destination
+from gradcli.cli.output import Destination, write
 from gradcli.cli.working import preload, working
 from gradcli.diagnose.compare.gradients import Side, compare, dtypes_of, pick_step
 from gradcli.diagnose.compare.saved_runs import compare_runs
@@ -29,8 +29,9 @@ if TYPE_CHECKING:
     from gradcli.spec.model import Spec
 
 USAGE = (
-    "write `gradcli diff MODEL_A MODEL_B`, `gradcli diff MODEL --vs KEY=VALUE`, "
-    "`gradcli diff MODEL --steps I J` or `gradcli diff A.json B.json`"
+    "write `gradcli diff --run A.py --run B.py`, `gradcli diff MODEL_A MODEL_B`, "
+    "`gradcli diff MODEL --vs KEY=VALUE`, `gradcli diff MODEL --steps I J` "
+    "or `gradcli diff A.json B.json`"
 )
 
 
@@ -44,6 +45,16 @@ def diff(
         ),
     ] = None,
     *,
+    run: Annotated[
+        list[str] | None,
+        option("COMMAND", "Run this training command. Give two, or one to compare with itself."),
+    ] = None,
+    max_steps: Annotated[
+        int | None, option("N", "With --run: stop both runs after N steps. Default: 100.", min=1)
+    ] = None,
+    lockstep: Annotated[
+        bool, switch("--lockstep", "With --run: give B the weights of A after every step.")
+    ] = False,
     vs: Annotated[
         list[str] | None,
         option("KEY=VALUE", "B has args.NAME, autocast, dtype, device, compile or accumulate set."),
@@ -68,11 +79,23 @@ def diff(
     loss: LossOptions,
     looking: WatchOptions,
 ) -> None:
-    """Compare the gradients of two models, settings, steps or reports."""
+    """Find where two training runs, models, steps or reports first differ."""
     destination.check(COMPARISON_FORMATS)
     names = names or []
     reports = [name for name in names if _is_a_report(name)]
-    if steps and len(names) <= 1 and not vs:
+    describes_a_model = (loading, loss, looking) != (ModelOptions(), LossOptions(), WatchOptions())
+    if run:
+        from gradcli.launch.run_pair import diff_runs
+
+        if names or vs or steps or describes_a_model or (rtol, atol) != (None, None):
+            raise GradcliError(
+                "--run takes no model, report or tolerance",
+                "put a script's own arguments inside the quotes: --run 'train.py --lr 0.1'",
+            )
+        result = diff_runs(run, max_steps, lockstep, _say)
+    elif max_steps or lockstep:
+        raise GradcliError("--max-steps and --lockstep need --run", USAGE)
+    elif steps and len(names) <= 1 and not vs:
         if reports:
             saved = " ".join(f"{names[0]}@{step}" for step in steps)
             raise GradcliError(
@@ -83,7 +106,7 @@ def diff(
         spec = loading.build(names[0] if names else None, loss, looking, steps=max(steps))
         result = _trained(spec, steps, rtol, atol)
     elif len(names) == 2 and reports and not (steps or vs):
-        if (loading, loss, looking) != (ModelOptions(), LossOptions(), WatchOptions()):
+        if describes_a_model:
             raise GradcliError("flags that describe a model do not apply to saved reports", USAGE)
         result = _of_reports(names, rtol, atol)
     elif (len(names) == 2 or (vs and len(names) < 2)) and not (steps or reports):
@@ -94,7 +117,12 @@ def diff(
     else:
         raise GradcliError("diff takes two models, two reports, or one model and a flag", USAGE)
     destination.emit(result, View(filter or (), top=top), sys.stdout)
-    raise typer.Exit(int(check and result.differs))
+    if check and not result.agrees:
+        raise typer.Exit(1 if result.differs else 2)
+
+
+def _say(text: str) -> None:
+    write(sys.stderr, f"gradcli: {text}\n")
 
 
 def _is_a_report(name: str) -> bool:

@@ -50,8 +50,8 @@ def run(
     """
     from gradcli.cli.progress import RunOutput
     from gradcli.drive.schedule import Schedule, parse_steps
-    from gradcli.launch.script import Script
     from gradcli.launch.supervisor import Settings, Supervisor
+    from gradcli.launch.targets import target_of
     from gradcli.report.fault import fault_folder
     from gradcli.spec.model import Spec
     from gradcli.spec.parse import parse_keywords
@@ -73,11 +73,11 @@ def run(
     )
     schedule = Schedule(list(map(parse_steps, trace_step or ())), max_steps)
     words[1:1] = working.launcher_arguments
-    script, output = Script(words, module), RunOutput(destination, view)
+    script, output = target_of(words, module), RunOutput(destination, view)
     folder = save_fault and fault_folder(save_fault)
     stop_at = view.fail_on if fail_fast else "never"
     settings = Settings(script, spec, schedule, output, stop_at, folder, probe)
     supervisor = Supervisor(settings)
-    status = supervisor.run(script, working.owns_process)
+    status = supervisor.run(working.owns_process)
     working.interrupted = supervisor.interrupted
     raise typer.Exit(status)

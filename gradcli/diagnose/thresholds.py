@@ -3,6 +3,8 @@
 Limits on memory and on the length of a message stay with the code that they bound.
 """
 
+from typing import NamedTuple
+
 # How long to wait, in steps or backward passes.
 
 PATIENCE = 10
@@ -179,3 +181,39 @@ SAME_LOSS = 1e-3
 """The relative change within which a loss does not depend on the input."""
 EVAL_GAP = 0.5
 """Of the first loss, by which the loss in eval mode may be higher."""
+
+
+# Two runs under `diff --run`. A gap is the norm of a difference, over the larger norm.
+
+
+class RoundingLimits(NamedTuple):
+    """What rounding does to the gradients of one dtype."""
+
+    usual: float  # the most that two ways to compute one step on the same weights differ by
+    of_a_kink: float  # the most that it adds in a single step by crossing a kink
+    hides_faults: float  # from this gap on, a real difference could not be told from it
+    of_loss: float
+
+
+ROUNDING = {
+    "bfloat16": RoundingLimits(0.05, 0.2, 0.05, 4e-3),
+    "float16": RoundingLimits(0.01, 0.1, 0.03, 5e-4),
+    "tf32": RoundingLimits(0.01, 0.1, 0.03, 5e-4),
+    "float32": RoundingLimits(1e-4, 0.02, 0.01, 5e-6),
+    "float64": RoundingLimits(1e-9, 1e-4, 0.01, 1e-11),
+}
+"""The coarsest in use decides."""
+
+ROUNDING_MEMORY = 20  # steps, whose largest gap is the noise
+ROUNDING_SETTLED = 5  # steps, after which that noise replaces the dtype's usual gap
+STANDS_OUT = 2.0  # times the noise
+JUMP = 30  # times the noise; a kink can do that, but seldom
+BEYOND_ANY_JUMP = 1000  # times the noise; the largest jump that was seen from rounding is 231
+GROSS_GAP = 0.3  # no jump from rounding ends as high
+GAP_LASTS = 0.25  # the share of a gap that the next steps must keep
+SIGNIFICANT_SHARE = 1e-3  # of the whole gradient; a smaller one may be nothing but rounding
+SAME_WEIGHTS = 1e-5
+SAME_DATA = 1e-5
+SAME_SETTING = 1e-6
+SAME_UPDATE = 1e-3
+CONSTANT_FACTOR = 0.1  # the share of the gap that may remain when one factor is taken out

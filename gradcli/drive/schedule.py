@@ -36,9 +36,11 @@ class Schedule:
     """A traced step records every op. A measured one follows every gradient to its update.
     Of any other, only the loss and the norms are read."""
 
-    def __init__(self, asked: Sequence[range], max_steps: int | None) -> None:
-        self.asked, self.max_steps = asked, max_steps
-        self.traced_until = ALWAYS_TRACED
+    def __init__(
+        self, asked: Sequence[range], max_steps: int | None, only_as_asked: bool = False
+    ) -> None:
+        self.asked, self.max_steps, self._only_as_asked = asked, max_steps, only_as_asked
+        self.traced_until = 0 if only_as_asked else ALWAYS_TRACED
         self.extra, self.extras = range(0), 0
         self.lost_grad, self.lost_grads = range(0), 0
         self.new_model, self.new_models = range(0), 0
@@ -48,7 +50,7 @@ class Schedule:
         self.passes += 1
         self.ops += ops
         self.elements += elements
-        if self.ops < OPS_BUDGET and self.elements < ELEMENTS_BUDGET:
+        if self.ops < OPS_BUDGET and self.elements < ELEMENTS_BUDGET and not self._only_as_asked:
             self.traced_until = min(max(self.traced_until, step + 2), MOST_TRACED)
 
     def traces(self, step: int) -> bool:

@@ -20,6 +20,7 @@ from gradcli.diagnose.run_report import Coverage, run_report
 from gradcli.diagnose.state.forward import is_loss
 from gradcli.diagnose.timeline import Timeline
 from gradcli.drive.debug import DebugLog
+from gradcli.drive.digesting import Digesting
 from gradcli.drive.fault_replay import FaultReplays
 from gradcli.drive.loop_terms import LoopTerms
 from gradcli.drive.planner import RunPlanner
@@ -33,6 +34,7 @@ from gradcli.experiment.sandbox import Sandbox
 from gradcli.experiment.step import Capturer, StepLabels
 from gradcli.facts import events
 from gradcli.facts.ending import Ending
+from gradcli.facts.requests import DigestRequest
 from gradcli.loop.call import BackwardCall
 from gradcli.loop.hooks import LoopHooks
 from gradcli.loop.machine import StepMachine
@@ -76,6 +78,7 @@ class Training:
         self.meter.on_pass.append(self._before_pass)
         self.meter.on_traced_pass.append(self._before_traced_pass)
         self._retention = Retention(recorder)
+        self._digesting: Digesting | None = None
         self._weights_copied = False
         self._loss_scale: Tensor | None = None
 
@@ -94,11 +97,19 @@ class Training:
         """This process's rank and the world size, if it is one of several."""
         return self.hooks.ddp.rank
 
+    def write_digests(self, request: DigestRequest) -> None:
+        """For `diff --run`, before observing begins."""
+        self._digesting = Digesting(
+            request, self.meter, self.machine, lambda: (self.rank or [0])[0]
+        )
+        self.timeline.sinks.append(self._digesting.step_ended)
+        self.hooks.tape.follows_data = False
+
     @contextmanager
     def observing(self) -> Iterator[None]:
         with self.hooks.installed(), patched(threading, "excepthook", self._noting_errors()):
             # Even the first step may be captured.
-            if self._saved or self.recorder.annotator or self.probing.is_wanted:
+            if self._saved or self.recorder.annotator or self.probing.is_wanted or self._digesting:
                 self.hooks.modes.start_tape()
             yield
 
@@ -116,7 +127,8 @@ class Training:
         return excepthook
 
     def _is_busy(self) -> bool:
-        return self._weights_copied or self.replays.is_busy or self.probing.is_collecting
+        is_collecting = self.probing.is_collecting or self._digesting is not None
+        return self._weights_copied or self.replays.is_busy or is_collecting
 
     # What the meter is asked for besides, while a pass's graph is whole.
 
@@ -144,6 +156,8 @@ class Training:
 
     def _advance(self, event: events.Event) -> None:
         self._debug.write("events", self.timeline.step.number, event)
+        if self._digesting:
+            self._digesting.on_event(event)
         self.timeline.advance(event)
 
     def _on_event(self, event: events.Event) -> None:
@@ -238,7 +252,7 @@ class Training:
 
     @property
     def has_replays(self) -> bool:
-        return bool(self.postponed) or self.probing.is_wanted
+        return not self._digesting and (bool(self.postponed) or self.probing.is_wanted)
 
     def prepare_for_exit_handlers(self) -> None:
         private.keep_custom_ops()

@@ -1,13 +1,11 @@
-"""`python -m gradcli.launch.child FAMILY [-m] SCRIPT ...`: a rank that a script has started."""
+"""`python -m gradcli.launch.child SETTINGS`: one of the runs that `diff --run` compares."""
 
 import pickle
 import sys
 from pathlib import Path
 
-from gradcli.launch.script import Script
+from gradcli.launch.supervisor import Supervisor
 
 if __name__ == "__main__":
-    file, *words = sys.argv[1:]
-    as_module = words[0] == "-m"
-    supervisor = pickle.loads(Path(file).read_bytes()).supervisor()
-    sys.exit(supervisor.run(Script(words[as_module:], as_module), owns_process=True))
+    settings = pickle.loads(Path(sys.argv[1]).read_bytes())
+    sys.exit(Supervisor(settings).run(owns_process=True))

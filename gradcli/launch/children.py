@@ -1,8 +1,7 @@
 """Follow a script into the processes that it starts.
 
-A child of `multiprocessing` runs as it would until it joins a process group, makes an optimizer or
-computes a gradient. Python that is given a rank of its own is followed from its start. Any other
-subprocess is not observed, but leaves a mark if it computes a gradient.
+A child runs as it would until it joins a process group, makes an optimizer or computes a gradient.
+One of `multiprocessing` is reached through its `run`, and any other through `startup/`.
 """
 
 from __future__ import annotations
@@ -96,14 +95,12 @@ class Children:
 
         def opens(process: Any, args: Any, *rest: Any, **options: Any) -> None:
             env = options.get("env")
-            if (split := _as_a_rank(args, env)) and (file := self._write_family()):
-                args = [*args[:split], "-m", "gradcli.launch.child", str(file), *args[split:]]
-                popen(process, args, *rest, **options)
-                return self._note(process)
             if len(rest) < POSITION_OF_ENV and all(isinstance(key, str) for key in env or ()):
                 env = os.environ if env is None else env
                 options["env"] = {**env, **self._marking_variables(env)}
-            return popen(process, args, *rest, **options)
+            popen(process, args, *rest, **options)
+            if env and any(env.get(name) not in (None, os.environ.get(name)) for name in RANKS):
+                self._note(process)
 
         def runs(command: Any) -> int:
             variables = self._marking_variables(os.environ)
@@ -136,15 +133,15 @@ class Children:
                 if not (file := family.folder / SETTINGS).exists():
                     file.write_bytes(pickle.dumps(family))
                 return file
-        self._failure = "its settings could not be written"
         return None
 
     def _marking_variables(self, env: Mapping[str, Any]) -> dict[str, str]:
         """The environment variables under which Python runs `startup/sitecustomize.py`."""
-        if not (family := self._join_family()):
+        if not (file := self._write_family()):
+            self._failure = "its settings could not be written"
             return {}
         path = os.pathsep.join(filter(None, [STARTUP, os.fsdecode(env.get("PYTHONPATH", ""))]))
-        return {"PYTHONPATH": path, "GRADCLI_MARK": str(family.folder / UNOBSERVED)}
+        return {"PYTHONPATH": path, "GRADCLI_FAMILY": str(file)}
 
     def dismiss_daemons(self) -> None:
         """Python terminates them at exit, without going through `Process.terminate`."""
@@ -170,7 +167,7 @@ class Children:
         if self.family and (name := FolderStore(self.family.folder).get(UNOBSERVED)) is not None:
             notes.append(
                 f"a subprocess ({name}) computed gradients and was not observed; "
-                "start it with `gradcli run` to check it"
+                "install gradcli in the Python that it runs in"
             )
         return notes
 
@@ -182,17 +179,58 @@ def _is_running(process: Any) -> bool:
     return False
 
 
-def _as_a_rank(args: Any, env: Any) -> int:
-    """Where the script stands in a command that starts another rank; 0 in any other."""
-    own_rank = env and any(
-        env.get(name, None) not in (None, os.environ.get(name)) for name in RANKS
-    )
-    if not (own_rank and isinstance(args, list | tuple) and args[:1] and args[0] == sys.executable):
-        return 0
-    split = 2 if list(args[1:2]) == ["-u"] else 1
-    first, second, *_ = *map(str, args[split:]), "-", ""
-    runs_a_script = second != "gradcli" if first == "-m" else not first.startswith("-")
-    return split if runs_a_script else 0
+def unmark_environment() -> None:
+    """Give this process the environment that it would have had. Its children are marked anew."""
+    os.environ.pop("GRADCLI_FAMILY", None)
+    rest = [each for each in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if each != STARTUP]
+    if any(rest):
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+
+
+class Follower:
+    """gradcli in a child process. It only waits, until the process begins to train."""
+
+    def __init__(self, family: Family) -> None:
+        self.family, self.stack = family, ExitStack()
+        self.on_wake: Callable[[], None] = lambda: None
+        self._supervisor: Any = None
+        self._waiting = ExitStack()
+
+    def begin(self, at_once: bool = False) -> None:
+        self.stack.enter_context(
+            Children(self.family.settings, self.family).followed(self.stack.close)
+        )
+        self.stack.enter_context(self._waiting)
+        if at_once:
+            self._wake()
+        else:
+            self.stack.enter_context(
+                once_imported("torch", lambda: _lay_wires(self._waiting, self._wake))
+            )
+
+    def _wake(self) -> None:
+        self._waiting.close()
+        try:
+            self._supervisor = self.family.supervisor()
+        except ImportError:  # this Python has gradcli without all that it needs
+            FolderStore(self.family.folder).put(UNOBSERVED, os.path.basename(sys.argv[0]))
+            return
+        self.on_wake()
+        self.stack.enter_context(self._supervisor.supervising())
+
+    @property
+    def has_failed_fast(self) -> bool:
+        return bool(self._supervisor and self._supervisor.failed_fast)
+
+    def conclude(self, error: BaseException | None, at_exit: bool = False) -> None:
+        with self.stack:
+            if self._supervisor:
+                self._supervisor.conclude(error, owns_process=at_exit, handlers_have_run=at_exit)
+
+    def stop_first_process(self) -> None:
+        if STOP_SIGNAL:
+            with suppress(OSError):
+                os.kill(self.family.first_pid, STOP_SIGNAL)
 
 
 def _run_child(family: Family, process: BaseProcess) -> None:
@@ -200,31 +238,18 @@ def _run_child(family: Family, process: BaseProcess) -> None:
     vars(process).pop("run", None)
     while _inherited:
         _inherited[-1]()
-    awake: list[Any] = []  # its supervisor, once it has begun to train
-    error: BaseException | None = None
-    with ExitStack() as stack:
-        stack.enter_context(Children(family.settings, family).followed(stack.close))
-        wires = stack.enter_context(ExitStack())
-
-        def wake() -> None:
-            wires.close()
-            awake.append(family.supervisor())
-            stack.enter_context(awake[0].supervising())
-
-        stack.enter_context(once_imported("torch", lambda: _lay_wires(wires, wake)))
-        try:
-            outermost(process.run)
-        except StepLimit as stop:
-            error = stop
-        except BaseException as raised:
-            error = raised
+    follower, error = Follower(family), None
+    follower.begin()
+    try:
+        outermost(process.run)
+    except BaseException as raised:
+        error = raised
+        if not isinstance(error, StepLimit):
             raise
-        finally:
-            for supervisor in awake:
-                supervisor.conclude(error)
-    if isinstance(error, StepLimit) and STOP_SIGNAL:
-        with suppress(OSError):
-            os.kill(family.first_pid, STOP_SIGNAL)
+    finally:
+        follower.conclude(error)
+    if error:
+        follower.stop_first_process()
 
 
 def _lay_wires(wires: ExitStack, wake: Callable[[], None]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import importlib.util
 import os
-import re
 import runpy
 import shlex
 import sys
@@ -25,13 +24,14 @@ GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Script:
+    """A Python file or module with its arguments, which runs in gradcli's own process."""
+
     def __init__(self, words: Sequence[str], as_module: bool) -> None:
         self.words, self.as_module = list(words), as_module
         self.folder = os.getcwd() if as_module else str(Path(words[0]).resolve().parent)
         self.command = shlex.join(["-m"] * as_module + self.words)
         self.file = _top_module(words[0]) if as_module else os.path.abspath(words[0])
         if not as_module:
-            _refuse_a_launcher(self.words)
             require_file(Path(words[0]))
 
     def advice(self, error: BaseException) -> GradcliError | None:
@@ -56,23 +56,6 @@ class Script:
         vars(main).update(__file__=file, __cached__=None, __builtins__=builtins)
         main.__loader__ = SourceFileLoader("__main__", file)
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
-
-
-def _refuse_a_launcher(words: list[str]) -> None:
-    program, rest = Path(words[0]).name, words[1:]
-    script = next(
-        (i for i, word in enumerate(rest) if word.endswith(".py") or word == "-m"), len(rest)
-    )
-    before, after = rest[:script], rest[script:] or ["train.py"]
-    if re.fullmatch(r"python[0-9.]*(\.exe)?", program):
-        command = ["gradcli", "run", *after]
-    elif program in ("torchrun", "accelerate"):
-        command = [program, *before, "-m", "gradcli", "run", *after]
-    else:
-        return
-    raise GradcliError(
-        f"`run` takes a script, and `{program}` is a program", f"run `{shlex.join(command)}`"
-    )
 
 
 def _top_module(name: str) -> str:

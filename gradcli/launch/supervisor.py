@@ -23,12 +23,15 @@ from gradcli.drive.debug import DebugLog
 from gradcli.drive.schedule import Schedule, StepLimit
 from gradcli.errors import GradcliError
 from gradcli.facts.ending import Ending
+from gradcli.facts.requests import DigestRequest
 from gradcli.facts.stacks import paths_relative_to
 from gradcli.launch.children import STOP_SIGNAL, Children, Family
 from gradcli.launch.exchange import Exchange, gather, join_peers
 from gradcli.launch.report_store import FolderStore
-from gradcli.launch.script import Script, exit_status, once_imported, wait_for_threads
+from gradcli.launch.script import exit_status, once_imported, wait_for_threads
+from gradcli.launch.seeding import sources_fixed
 from gradcli.launch.signals import default_handlers, surviving_signals
+from gradcli.launch.targets import Target
 from gradcli.report.codec import to_data
 from gradcli.report.findings import identity
 from gradcli.report.model import Finding, Report
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from gradcli.drive.training import Training
     from gradcli.experiment.sandbox import Sandbox
 
+NO_TRAINING = "no Python process of the command computed a gradient"
 SAVE_SECONDS = 5.0
 WAIT_FOR_RANKS = 60.0
 WAIT_AFTER_FAILURE = 5.0
@@ -60,13 +64,14 @@ class Output(Protocol):
 class Settings:
     """What the command line asks for. A child process is sent the same."""
 
-    script: Script
+    script: Target
     spec: Spec
     schedule: Schedule
     output: Output
-    stop_at: str  # the level of finding that stops the script
-    save_fault: Path | None
-    probe: bool
+    stop_at: str = "never"  # the level of finding that stops the script
+    save_fault: Path | None = None
+    probe: bool = False
+    digests: DigestRequest | None = None  # under `diff --run`
     folder: str = field(default_factory=os.getcwd)  # that paths in the report are relative to
 
     def in_child(self, family: Family) -> Supervisor:
@@ -100,19 +105,19 @@ class Supervisor:
         self.shown: set[Hashable] = set()
         self._alarms_shown: set[Hashable] = set()
         self.ending: Ending | None = None
-        self.interrupted = self._failed_fast = self._stopping = False
+        self.interrupted = self.failed_fast = self._stopping = False
         self._advice: GradcliError | None = None
         self._observers = ExitStack()
         self._sandbox = ExitStack()
         self._next_save = 0.0
         self._reporting = threading.Lock()
 
-    def run(self, script: Script, owns_process: bool) -> int:
+    def run(self, owns_process: bool) -> int:
         """Return the exit status. With `owns_process`, the exit handlers are run here too."""
         with ExitStack() as stack:
             stack.enter_context(self.supervising())
             stack.enter_context(self.children.followed(stack.close))
-            status, error = self._execute(script)
+            status, error = self._execute(self.settings.script)
             verdict = self.conclude(error, owns_process) if os.getpid() == self.pid else 0
         self.interrupted = isinstance(error, KeyboardInterrupt)
         return status or verdict
@@ -128,6 +133,8 @@ class Supervisor:
             may_stop = self.settings.schedule.max_steps or self.settings.stop_at != "never"
             if may_stop and STOP_SIGNAL and not self.is_child:
                 self._observers.enter_context(default_handlers({STOP_SIGNAL: self._child_stopped}))
+            if self.settings.digests:
+                self._observers.enter_context(sources_fixed(self.settings.digests))
             self._observers.enter_context(once_imported("torch", self._observe))
             yield
 
@@ -137,7 +144,7 @@ class Supervisor:
             self._stopping = True
             raise StepLimit
 
-    def _execute(self, script: Script) -> tuple[int, BaseException | None]:
+    def _execute(self, script: Target) -> tuple[int, BaseException | None]:
         """Return the status that Python would, and the exception that ended the script."""
         status, ended_by, threads = 0, None, threading.enumerate()
         try:
@@ -146,8 +153,8 @@ class Supervisor:
             except StepLimit:
                 raise
             except BaseException as error:
-                status, ended_by = exit_status(error), error
-                self._advice = script.advice(error)
+                self._advice, ended_by = script.advice(error), error
+                status = 2 if self._advice is error else exit_status(error)
             wait_for_threads(threads)
             self._stopping = True
         except StepLimit as stop:
@@ -157,14 +164,16 @@ class Supervisor:
             return exit_status(error), error
         return status, ended_by
 
-    def conclude(self, error: BaseException | None, owns_process: bool = False) -> int:
+    def conclude(
+        self, error: BaseException | None, owns_process: bool, handlers_have_run: bool = False
+    ) -> int:
         """Once the script's own code has returned or raised: see it out, replay and report."""
         ending = self._end(_ending_by(error))
         if ending.stopped and (family := self.children.family) and not self.is_child:
             store = FolderStore(family.folder)
             gather(store, store.slots(), WAIT_AFTER_FAILURE)
             self.children.terminate(all_of_them=True)  # one may wait in a collective for good
-        if owns_process:
+        if owns_process and not handlers_have_run:
             self.children.dismiss_daemons()
             if self.training and self.training.has_replays:
                 self.training.prepare_for_exit_handlers()
@@ -237,12 +246,16 @@ class Supervisor:
         from gradcli.trace.recorder import recorder_for
 
         given = self.settings
-        callsites.claim(given.script.file)
+        if given.script.file:
+            callsites.claim(given.script.file)
         recorder = recorder_for(given.spec)
         self.training = Training(
             recorder, given.schedule, given.spec.expect, None, given.save_fault, given.probe
         )
-        self.training.on_pass = self._progress
+        if given.digests:
+            self.training.write_digests(given.digests)
+        else:
+            self.training.on_pass = self._progress
         if self.is_child:
             self.training.meter.registry.adopt_existing()
         self._observers.enter_context(self.training.observing())
@@ -267,7 +280,8 @@ class Supervisor:
         }
         if self.training is None:
             source |= self.ending.marks if self.ending else {}
-            skipped = ["the script never imported torch, so nothing was checked"]
+            why = "the script never imported torch" if self.settings.script.file else NO_TRAINING
+            skipped = [f"{why}, so nothing was checked"]
             return Report(source, [], [], skipped, complete=False)
         peers = exchange.peers if exchange else 0
         if rank := self.training.rank:
@@ -292,7 +306,7 @@ class Supervisor:
             return
         report = self._report()
         if report.failures(self.settings.stop_at):  # the final report follows at once
-            self._failed_fast = self._stopping = True
+            self.failed_fast = self._stopping = True
             self.training.replays.pin()
             raise StepLimit
         ranks = [report.source["rank"]] if "rank" in report.source else []
@@ -351,7 +365,7 @@ class Supervisor:
             if self.is_child:
                 return 0
             if not exchange.is_to_report(ending.finished):
-                return int(self._failed_fast)  # torchrun ends the other ranks when one fails
+                return int(self.failed_fast)  # torchrun ends the other ranks when one fails
             reports = exchange.gather(reports, patience)
         report = whole(reports, self.settings.spec.allow)
         if unobserved:

@@ -49,6 +49,8 @@ class TensorMeter:
         self.on_traced_pass: list[
             Callable[[BackwardCall, list[TrackedParam]], Iterable[events.Event]]
         ] = []
+        self.on_use: list[Callable[[list[Tensor]], None]] = []  # before an unscale or a clip
+        self.on_update: list[Callable[[Optimizer, bool], None]] = []  # True after its step
         self.device_troubles: dict[str, None] = {}
         self.in_other_thread = False  # the loop trains in another thread than the traced one
         self._changes = ChangeDetector(self.readings)
@@ -330,6 +332,8 @@ class TensorMeter:
     def pre_step(self, optimizer: Optimizer, measured: bool) -> events.OptimizerPreStep:
         """The learning rates; in a measured step, also those that are tensors, by parameter."""
         self.measurer.taken.updated()
+        for listener in self.on_update:
+            listener(optimizer, False)
         given = [group.get("lr") for group in optimizer.param_groups]
         rates = [float(each) if isinstance(each, int | float) else math.nan for each in given]
         info = self.registry.info_of(optimizer)

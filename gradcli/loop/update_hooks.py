@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from gradcli.loop.dispatch import Dispatcher
 from gradcli.loop.machine import Phase
 from gradcli.loop.meter import TensorMeter
 from gradcli.loop.modes import Modes
+from gradcli.loop.registry import held_by
 from gradcli.runtime import callsites, private
 
 
@@ -101,6 +102,8 @@ class UpdateHooks:
             self._running_steps -= 1
             if not self._running_steps:
                 self.notify(self.machine.leave_update, optimizer)
+                for listener in self.meter.on_update:
+                    self.notify(listener, optimizer, True)
                 self._mute(False)
 
     def _mute(self, muted: bool) -> None:
@@ -123,10 +126,15 @@ class UpdateHooks:
 
     def unscale(self, original: Any, /, scaler: Any, optimizer: Optimizer) -> None:
         if scaler.is_enabled():
-            self.notify(self.machine.before_gradients_change)
+            self.notify(self._before_change, held_by(optimizer))
         original(scaler, optimizer)
         if scaler.is_enabled() and self.machine.last_backward_measured:
             self.notify(lambda: self.machine.emit(self.meter.unscaled(optimizer)))
+
+    def _before_change(self, tensors: Iterable[Tensor]) -> None:
+        self.machine.before_gradients_change()
+        for listener in self.meter.on_use:
+            listener(list(tensors))
 
     # Clipping.
 
@@ -145,7 +153,7 @@ class UpdateHooks:
         if self.machine.phase is Phase.BACKWARD or torch.compiler.is_compiling():
             return run(given)
         tensors = [given] if isinstance(given, Tensor) else list(given)
-        self.notify(self.machine.before_gradients_change)
+        self.notify(self._before_change, tensors)
         norm = self.tape.paused(run, tensors or given)  # torch warns of a generator that is used up
         self.notify(self._clipped, tensors, limit, by, norm)
         return norm

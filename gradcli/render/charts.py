@@ -9,7 +9,7 @@ from itertools import cycle, groupby
 
 from gradcli.render.svg import Plot, Scale
 from gradcli.report import model
-from gradcli.report.comparison import FirstDifference, RunSummary
+from gradcli.report.comparison import Comparison
 from gradcli.report.model import Finding, Status, TermRow
 
 MOST_LABELS, LONGEST_LABEL = 70, 36
@@ -158,20 +158,20 @@ def curve(points: list[model.Point], findings: list[Finding]) -> list[Plot]:
     return plots
 
 
-def two_curves(runs: list[RunSummary], found: FirstDifference | None) -> list[Plot]:
+def two_curves(result: Comparison) -> list[Plot]:
     """Both runs on A's steps, with a line at the first that differs."""
-    shifts = 0, found.step - found.step_b if found else 0
-    curves = [{p.step + shift: p for p in run.curve} for run, shift in zip(runs, shifts)]
+    curves = [{p.step + run.offset: p for p in run.curve} for run in result.runs]
     steps = Scale([*curves[0], *curves[1]], margin=0.01)
     plots = []
     for field, title in (("loss", "loss"), ("grad_norm", "gradient norm")):
         series = [
             (name, {step: getattr(point, field) for step, point in points.items()})
-            for name, points in zip("ab", curves)
+            for name, points in zip("AB", curves)
         ]
         plots.append(plot := _by_step(series, title, steps))
-        if found:
-            _mark_step(plot, steps(found.step), f"first difference (step {found.step:,})", 0)
+        if (step := result.marked_step) is not None:
+            what = "first difference" if result.first_difference else "rounding hides the rest"
+            _mark_step(plot, steps(step), f"{what} (step {step:,})", 0)
     return plots
 
 

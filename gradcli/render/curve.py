@@ -16,17 +16,29 @@ def add_to(page: Page, report: Report) -> None:
     if len(report.curve) < FEWEST_STEPS:
         return
     page.gap()
-    first, steps = report.curve[0].step, report.curve[-1].step + 1 - report.curve[0].step
-    width = min(WIDTH, steps)
+    steps = range(report.curve[0].step, report.curve[-1].step + 1)
     for field, title in FIGURES.items():
-        columns: list[list[float]] = [[] for _ in range(width)]
-        for point in report.curve:
-            if (value := getattr(point, field)) is not None:
-                columns[(point.step - first) * width // steps].append(value)
-        if finite := [value for column in columns for value in column if math.isfinite(value)]:
-            low, high = min(finite), max(finite)
-            picture = "".join(_mark(column, low, high) for column in columns)
+        (picture,), low, high = pictures([{p.step: getattr(p, field) for p in report.curve}], steps)
+        if low is not None:
             page.line((f"{title:<11}", "dim"), (picture, "cyan"), f"  in [{low:.3g}, {high:.3g}]")
+
+
+def pictures(
+    curves: list[dict[int, float | None]], steps: range
+) -> tuple[list[str], float | None, float | None]:
+    """A line of marks for each curve, all on one scale, with that scale's ends."""
+    width = min(WIDTH, len(steps))
+    finite = [v for each in curves for v in each.values() if v is not None and math.isfinite(v)]
+    if not finite:
+        return [""] * len(curves), None, None
+    low, high, lines = min(finite), max(finite), []
+    for values in curves:
+        columns: list[list[float]] = [[] for _ in range(width)]
+        for step, value in values.items():
+            if value is not None:
+                columns[(step - steps[0]) * width // len(steps)].append(value)
+        lines.append("".join(_mark(column, low, high) for column in columns))
+    return lines, low, high
 
 
 def _mark(values: list[float], low: float, high: float) -> str:

@@ -85,14 +85,14 @@ def comparison(result: Comparison, view: View) -> str:
     tables = {"Runs": _text_table(runs.COLUMNS, runs.rows(result)), **tables}
     figures = {}
     if result.runs:
-        figures["Both runs"] = charts.two_curves(result.runs, result.first_difference)
+        figures["Both runs"] = charts.two_curves(result)
     if result.parameters:
         figures["Gradient flow by layer"] = charts.flow({"b": points("b"), "a": points("a")})
     return _page(
         figures,
         title="gradcli diff",
         verdict=result.verdict,
-        good=not result.differs,
+        good=result.agrees,
         header={"a": result.a, "b": result.b},
         notes=[*runs.remarks(result), *words.remarks_on(result)],
         findings={

@@ -12,7 +12,7 @@ from gradcli.render.folding import far_from_peers, folded
 from gradcli.render.terminal import Cell, Page, level, log_span, sparkline, trend
 from gradcli.render.view import View, merged
 from gradcli.report.comparison import Change, Comparison
-from gradcli.report.model import Finding, Location, Report, TensorRow, total_norm
+from gradcli.report.model import Finding, Report, TensorRow, total_norm
 
 BAR_WIDTH = 8
 TREND_WIDTH = 8
@@ -87,19 +87,13 @@ def add_finding(page: Page, found: Finding) -> None:
     label = f"{found.severity}[{found.code}]: ", STYLES[found.severity]
     page.paragraph(label, words.headline(found), "bold", indent=2)
     for place in words.places(found):
-        _excerpt(page, place)
+        page.excerpt(place)
     for index, line in enumerate(words.subject_lines(found)):
         page.paragraph(("  affects: " if index == 0 else " " * 11, "bold"), line)
     for note in found.notes:
         page.paragraph(("  note: ", "bold"), note)
     if found.help:
         page.paragraph(("  help: ", "bold green"), found.help)
-
-
-def _excerpt(page: Page, place: Location) -> None:
-    page.line(("  --> ", "blue"), str(place), (f" ({place.label})" if place.label else "", "dim"))
-    if place.source:
-        page.line((f"{place.line:>5} | ", "blue"), "    ", place.source.strip())
 
 
 def _parameters(page: Page, result: Report) -> None:
@@ -270,7 +264,7 @@ def comparison(result: Comparison, view: View) -> str:
         for label, place in words.parting_places(result):
             page.paragraph("  ", label)
             if place:
-                _excerpt(page, place)
+                page.excerpt(place)
     page.gap()
     page.paragraph("", result.verdict, "bold", indent=2)
     return page.text()

@@ -12,6 +12,7 @@ from itertools import pairwise
 
 from gradcli.render.view import View
 from gradcli.render.words import on_one_line
+from gradcli.report.model import Location
 
 _user_state = random.getstate()  # importing rich draws from the user's stream
 from rich.cells import cell_len  # noqa: E402
@@ -59,6 +60,13 @@ class Page:
         self.line(label, (first[hang:], style))
         for line in rest:
             self.line((line, style))
+
+    def excerpt(self, place: Location) -> None:
+        self.line(
+            ("  --> ", "blue"), str(place), (f" ({place.label})" if place.label else "", "dim")
+        )
+        if place.source:
+            self.line((f"{place.line:>5} | ", "blue"), "    ", place.source.strip())
 
     def table(
         self, titles: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collection[int]

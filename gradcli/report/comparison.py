@@ -62,6 +62,7 @@ class FirstDifference:
     a: Location | None = None
     b: Location | None = None
     notes: list[str] = field(default_factory=list)
+    help: str = ""
 
 
 @dataclass
@@ -70,6 +71,7 @@ class RunSummary:
 
     curve: list[Point]
     settings: dict[str, str]
+    offset: int = 0  # what to add to its step numbers to get A's, as for a resumed run
 
 
 @dataclass
@@ -97,6 +99,7 @@ class Comparison:
     runs: list[RunSummary] = field(default_factory=list)
     first_difference: FirstDifference | None = None
     agree_through: int | None = None
+    undecided_from: int | None = None  # the step from which rounding could hide a difference
 
     @property
     def differs(self) -> bool:
@@ -104,6 +107,31 @@ class Comparison:
         if self.outputs_differ or self.first_difference:
             return True
         return any(row.change != "same" for row in rows)
+
+    @property
+    def agrees(self) -> bool:
+        """Nothing differs, and rounding has not grown too large to tell."""
+        return not self.differs and self.undecided_from is None
+
+    @property
+    def marked_step(self) -> int | None:
+        """The step of two runs at which they differ, or from which they may."""
+        return self.first_difference.step if self.first_difference else self.undecided_from
+
+    def judge_runs(self) -> None:
+        """Put the verdict of `diff --run` into words."""
+        if found := self.first_difference:
+            self.verdict = f"the runs differ from step {found.step}: {found.message}"
+        elif self.undecided_from is not None:
+            self.verdict = (
+                f"gradcli cannot tell whether the runs agree from step {self.undecided_from}"
+            )
+        elif self.gradient_gap:
+            self.verdict = (
+                f"the runs agree, up to rounding of {self.gradient_gap:.0e} in the gradients"
+            )
+        else:
+            self.verdict = "the runs agree"
 
     def judge(self) -> None:
         """Put the verdict into words."""

@@ -55,7 +55,11 @@ PATCHES: dict[str, dict[str, str]] = {
         "BaseProcess.start BaseProcess.run": "to follow a child of `multiprocessing`",
         "BaseProcess.terminate": "to tell a worker that is dismissed from one that is cut short",
         "distributed_c10d._new_process_group_helper": "to notice that such a child trains",
-        "Popen.__init__ os.system": "to follow a rank, and to notice any other training",
+        "Popen.__init__ os.system": "to follow any other Python process",
+    },
+    "launch/attach.py": {"sys.excepthook": "to end quietly at a step limit"},
+    "launch/seeding.py": {
+        "Random.seed bit_generator.randbits": "under `diff --run`, to see generators without a seed"
     },
     "launch/supervisor.py": {"os._exit": "to report before the process ends"},
     "launch/signals.py": {

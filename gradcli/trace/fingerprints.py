@@ -15,6 +15,8 @@ from gradcli.trace.tracer import Tracer
 
 
 class Fingerprinter:
+    """A listener of the tracer that fills in `fingerprints`."""
+
     def __init__(
         self, tracer: Tracer, paths_of: Callable[[nn.Module], list[str]], scale: float
     ) -> None:

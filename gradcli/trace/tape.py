@@ -172,6 +172,8 @@ class Tape(TorchFunctionMode):
         """These hear of each outermost module and each op outside any: its arguments and result."""
         self.around_evaluation: Callable[..., Any] | None = None
         """If set, it makes the calls of a module in eval mode that have no gradients."""
+        self.follows_data = True
+        """Whether ops on data alone are entries too, so that a replay can blame one of them."""
         self.recent: deque[TapedPass] = deque()  # the latest passes, the running one included
         self.passes = 0
         self.last_rewritten: set[int] = set()  # the `id` of each weight written before this pass
@@ -382,7 +384,8 @@ class Tape(TorchFunctionMode):
         operands = [each for each in args if isinstance(each, Tensor)]
         computes = name.strip("_") not in SELECTS or any(id(t) in self._made for t in operands)
         return (
-            bool(operands)
+            self.follows_data
+            and bool(operands)
             and computes
             and result.is_floating_point()
             and not result.requires_grad

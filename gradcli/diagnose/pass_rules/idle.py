@@ -11,6 +11,7 @@ from gradcli.diagnose.pass_rules.flow import Flow
 from gradcli.diagnose.pass_rules.statements import enclosing
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Parameter
+from gradcli.report.names import parent
 
 BY_DESIGN = {
     *("dead-end", "no-grad", "non-differentiable"),
@@ -33,7 +34,16 @@ def with_circumstance(flow: Flow, found: Cause, parameter: Parameter) -> Cause:
         return found.plus("missing.left-out", severity, inputs=left_out, first=left_out[0])
     if guards and trace.inputs_chosen:
         return found.plus("missing.not-chosen", severity, inputs=sorted(guards))
+    if not (guards or trace.inputs) and _is_a_librarys_leftover(found, home, busy):
+        return found.plus("missing.published", "info")
     return found
+
+
+def _is_a_librarys_leftover(found: Cause, home: str, busy: list[str]) -> bool:
+    """A library's module has built the layer and runs without it, whatever the script does."""
+    holder = parent(home)
+    holder_trains = any(name.startswith(f"{holder}.") or not holder for name in busy)
+    return bool(found.stack) and found.stack[0].library and holder_trains
 
 
 def by_design(found: Cause) -> Cause:

@@ -1,8 +1,8 @@
-"""Leave a mark if this Python process computes a gradient.
+"""Have gradcli follow this Python process, once it imports torch.
 
-`gradcli run` puts this folder on the `PYTHONPATH` of the commands that a script starts, so that
-training which it cannot observe does not pass unseen. It runs in any Python, and so imports nothing
-of gradcli's.
+`gradcli run` puts this folder on the `PYTHONPATH` of the commands that it or its script starts.
+This file runs in any Python. In one without gradcli it only leaves a mark if a gradient is
+computed, so that such training does not pass unseen.
 """
 
 from __future__ import annotations
@@ -15,31 +15,49 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+FAMILY = os.environ.get("GRADCLI_FAMILY", "")
 
-class _AutogradFinder:
-    """An import hook that wraps the function behind both `backward` and `autograd.grad`."""
+
+class _TorchFinder:
+    """An import hook that calls `_follow` when torch has been imported."""
 
     def find_spec(
         self, name: str, path: list[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "torch.autograd.graph":
+        if name != "torch":
             return None
-        sys.meta_path.remove(self)  # type: ignore[arg-type]
-        spec = PathFinder.find_spec(name, path)
+        others = (each for each in sys.meta_path if not isinstance(each, _TorchFinder))
+        found = (each.find_spec(name, path) for each in others if hasattr(each, "find_spec"))
+        spec = next(filter(None, found), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                _wrap_backward(module)
+                if self in sys.meta_path:  # type: ignore[comparison-overlap]
+                    sys.meta_path.remove(self)  # type: ignore[arg-type]
+                    _follow()
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
-def _wrap_backward(graph: ModuleType) -> None:
+def _follow() -> None:
+    if "gradcli.cli" in sys.modules or "gradcli.launch.children" in sys.modules:
+        return  # this is gradcli itself, or a process that it follows already
+    try:
+        from gradcli.launch.attach import attach
+
+        attach(FAMILY)
+    except Exception:
+        _mark_backward()
+
+
+def _mark_backward() -> None:
+    """Wrap the function behind both `backward` and `autograd.grad`."""
+    graph = sys.modules.get("torch.autograd", sys)
     original = vars(graph).get("_engine_run_backward")
-    marks = [os.environ.get("GRADCLI_MARK")]
+    marks = [os.path.join(os.path.dirname(FAMILY), "unobserved")]
     if original is None:
         return
 
@@ -64,5 +82,6 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AutogradFinder())  # type: ignore[arg-type]
+    if FAMILY:
+        sys.meta_path.insert(0, _TorchFinder())  # type: ignore[arg-type]
     _run_the_hidden_sitecustomize()
