@@ -3,42 +3,31 @@
 from __future__ import annotations
 
 import copy
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
-from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from gradcli.diagnose.advice import Advice
-from gradcli.diagnose.endings import with_ending
 from gradcli.drive.comparing import Request, diff_jobs
 from gradcli.drive.inspection import Inspection
-from gradcli.drive.schedule import Schedule
-from gradcli.drive.training import Training
-from gradcli.errors import GradcliError, suggest
+from gradcli.errors import GradcliError
 from gradcli.experiment.changes import eagerly
 from gradcli.experiment.isolate import left_as_found
-from gradcli.experiment.sandbox import Sandbox
-from gradcli.facts.ending import Ending
 from gradcli.launch.run_pair import diff_runs
 from gradcli.load import devices
 from gradcli.load.batches import Batch
 from gradcli.load.job import Job
 from gradcli.load.losses import Loss, load_loss
 from gradcli.load.python import Function
-from gradcli.render import COMPARISON_FORMATS, FORMATS, SUFFIXES, render
+from gradcli.render import render
 from gradcli.render.view import View
-from gradcli.report import comparison
-from gradcli.report import model as records
-from gradcli.report.disk import write_text
-from gradcli.report.fault import fault_folder
+from gradcli.results import Allow, Comparison, Expect, Report
 from gradcli.runtime import accelerator, pytree
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.collector import collector_paused
@@ -47,48 +36,6 @@ from gradcli.spec.model import Spec
 from gradcli.spec.parse import parse_keywords
 from gradcli.spec.versus import parse_versus
 from gradcli.trace.recorder import Recorder, recorder_for
-
-NOT_ASKED = "`record` calls the model again only if it is given `replay=True`"
-
-Allow = Sequence[str | Mapping[str, Any]]
-Expect = Allow | Mapping[str, Any]
-
-
-class _Rendered:
-    _formats: Sequence[str] = FORMATS
-
-    def render(self, format: str = "table") -> str:
-        """In any of the command line's formats."""
-        if format not in self._formats:
-            raise GradcliError(f"unknown format `{format}`", suggest(format, self._formats))
-        return render(cast(Any, self), format, View())
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the format that the suffix names."""
-        path = Path(path)
-        if path.suffix.lower() not in SUFFIXES:
-            raise GradcliError(
-                f"the suffix of {path} names no format", suggest(path.suffix, SUFFIXES)
-            )
-        write_text(path, self.render(SUFFIXES[path.suffix.lower()]))
-
-    def __repr__(self) -> str:
-        return self.render()
-
-
-class Report(_Rendered, records.Report):
-    """The gradients of each step, the findings, and what was skipped."""
-
-    def _repr_html_(self) -> str:
-        from gradcli.render.html import fragment
-
-        return fragment(self)
-
-
-class Comparison(_Rendered, comparison.Comparison):
-    """Whether two models differ, in which gradients, and where they part."""
-
-    _formats = COMPARISON_FORMATS
 
 
 @collector_paused()
@@ -237,75 +184,3 @@ def assert_gradients(
     if not report.complete or report.backward_raised or report.failures(fail_on):
         raise AssertionError("\n" + render(report, "table", view))
     return report
-
-
-class Recording:
-    """What `record` yields."""
-
-    def __init__(self, training: Training, source: dict[str, Any], allow: Allow) -> None:
-        self._training, self._source = training, source
-        self._allow = parse_keywords(allow=allow).allow
-
-    @property
-    def report(self) -> Report:
-        """The report so far; after the block, the final one."""
-        advice = Advice("pass `trace_step={}` to `record`", "leave the `with` block")
-        report = self._training.report(self._source, self._allow, advice)
-        return Report(**vars(with_ending(report, [report])))
-
-
-@contextmanager
-def record(
-    model: nn.Module,
-    *,
-    watch: Sequence[str] = (),
-    allow: Allow = (),
-    expect: Expect = (),
-    values: bool = False,
-    verify: bool = False,
-    terms: bool = False,
-    trace_step: int | Iterable[int] | None = None,
-    save_fault: str | os.PathLike[str] | None = None,
-    replay: bool = False,
-    probe: bool = False,
-    activations: bool = False,
-) -> Iterator[Recording]:
-    """Observe the training loop inside the `with` block, as `gradcli run` observes a script.
-
-    A late NaN or spike is explained by calling a copy of the model again, when the block ends.
-    Since the program goes on, that happens only with `replay=True`, or if the weights are already
-    non-finite. `probe=True` also trains copies of the model then, as `--probe` does.
-    """
-    if not isinstance(model, nn.Module):
-        raise GradcliError(
-            f"the model is a {type(model).__name__}",
-            "pass an `nn.Module`; several go in an `nn.ModuleList`",
-        )
-    recorder = recorder_for(
-        parse_keywords(
-            watch=watch, activations=activations, values=values, verify=verify, terms=terms
-        )
-    )
-    steps = [trace_step] if isinstance(trace_step, int) else trace_step or ()
-    asked = [steps] if isinstance(steps, range) else [range(step, step + 1) for step in steps]
-    expected = parse_keywords(expect=expect).expect
-    folder = None if save_fault is None else fault_folder(Path(save_fault))
-    training = Training(recorder, Schedule(asked, None), expected, model, folder, probe)
-    recording = Recording(training, {"command": "record", "model": type(model).__name__}, allow)
-    ending = Ending()
-    try:
-        with training.observing():
-            yield recording
-    except BaseException as error:
-        ending = Ending(interruption=f"the block raised {type(error).__name__}")
-        raise
-    finally:
-        training.end(ending)
-        if not (replay or (training.timeline.end and training.timeline.end.with_nan)):
-            training.replays.give_up(NOT_ASKED)
-        if training.has_replays:
-            with Sandbox(owns_process=False) as sandbox:
-                training.replay(sandbox)
-        training.meter.release()
-    if training.timeline.passes:
-        training.require_matches()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Sequence
 
 
@@ -21,6 +22,15 @@ class GradcliError(Exception):
     def at(self, where: str) -> GradcliError:
         """The same error, prefixed with the flag or line that caused it."""
         return GradcliError(f"{where}: {self.message}", self.help, self.details)
+
+
+def require_package(name: str, extra: str, purpose: str) -> None:
+    """Say what to install if an optional package is missing, without importing it."""
+    if importlib.util.find_spec(name) is None:
+        raise GradcliError(
+            f"{purpose} needs {name}, which is not installed",
+            f"run `pip install {name.lower()}`, or install gradcli with its `{extra}` extra",
+        )
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

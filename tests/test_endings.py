@@ -65,24 +65,17 @@ def test_a_child_that_trains_with_autograd_grad_is_observed(run):
     assert result.returncode == 1 and [f["code"] for f in report["findings"]] == ["non-finite"]
 
 
-@pytest.mark.parametrize(
-    ("start", "complete"),
-    [
-        ("subprocess.run([sys.executable, '-c', 'import own; print(own.where)'])", True),
-        ("os.system(f'{sys.executable} own.py trains')", False),
-    ],
-)
-def test_a_subprocess_that_trains_does_not_pass_unseen(run, monkeypatch, start, complete):
+def test_a_subprocess_that_trains_to_nan_is_seen_and_keeps_its_sitecustomize(run, monkeypatch):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("where = 'mine'")
     Path("own.py").write_text(
-        "import sys\nfrom sitecustomize import where\n"
-        "if sys.argv[1:]: import torch; torch.ones(1, requires_grad=True).backward(); print(where)"
+        "import torch\nfrom sitecustomize import where\n"
+        "(torch.nn.Linear(1, 1)(torch.ones(1)) - 9).sqrt().backward(); print(where)"
     )
     monkeypatch.setenv("PYTHONPATH", "site", prepend=os.pathsep)
-    result, report = run(f"train(); {start}")
-    assert (result.stdout, report["complete"]) == ("trained\nmine\n", complete)
-    assert ("own.py" in str(report["skipped"])) != complete
+    result, report = run("train(); os.system(f'{sys.executable} own.py')")
+    assert (result.stdout, result.returncode) == ("trained\nmine\n", 1)
+    assert [found["code"] for found in report["findings"]] == ["non-finite"]
 
 
 def test_the_replay_waits_for_the_exit_handlers_and_writes_no_file(run):

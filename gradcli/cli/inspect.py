@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,17 +18,18 @@ from gradcli.cli.options import (
     LossOptions,
     Model,
     ModelOptions,
+    Pdb,
     WatchOptions,
     option,
     switch,
 )
-from gradcli.cli.output import Destination, Rows, exit_status, show_error
+from gradcli.cli.output import Destination, Rows, exit_status, show_error, view_for, write
 from gradcli.cli.working import preload, skip_teardown, working
 from gradcli.errors import GradcliError
 from gradcli.report.combine import combine
 from gradcli.report.disk import require_writable
 from gradcli.report.dump import DumpWriter, dump_path, require_replaceable
-from gradcli.report.model import Report
+from gradcli.report.model import Finding, Report
 
 if TYPE_CHECKING:
     from gradcli.spec.model import Spec
@@ -49,6 +51,7 @@ def inspect(
     rows: Rows,
     save_grads: SaveGrads = False,
     fail_on: FailOn = "never",
+    pdb: Pdb = False,
     live: Live = False,
 ) -> None:
     """Show every gradient of one pass, and what is wrong."""
@@ -57,7 +60,7 @@ def inspect(
 
     def once() -> int:
         spec = loading.build(model, loss, looking, steps=steps)
-        report, dump = _saving(spec, destination, save_grads)
+        report, dump = _saving(spec, destination, save_grads, pdb)
         destination.emit(report, view, sys.stdout, dump)
         return exit_status(report, fail_on)
 
@@ -76,14 +79,17 @@ def check(
     destination: Destination,
     save_grads: SaveGrads = False,
     fail_on: FailOn = "error",
+    pdb: Pdb = False,
     live: Live = False,
 ) -> None:
     """Run the same pass as a gate: findings and a verdict."""
     view = replace(Rows().view(fail_on), brief=True)
     destination.check()
     names = list(dict.fromkeys(models or ()))
-    if save_grads and len(names) > 1:
-        raise GradcliError("--save-grads takes one model", "check them one at a time")
+    if (save_grads or pdb) and len(names) > 1:
+        raise GradcliError(
+            f"{'--pdb' if pdb else '--save-grads'} takes one model", "check them one at a time"
+        )
 
     def attempt(model: str) -> Report | GradcliError:
         try:
@@ -97,7 +103,7 @@ def check(
             report, dump = combine({name: attempt(name) for name in names}), None
         else:
             spec = loading.build(names[0] if names else None, loss, looking, steps=steps)
-            report, dump = _saving(spec, destination, save_grads)
+            report, dump = _saving(spec, destination, save_grads, pdb)
         destination.emit(report, view, sys.stdout, dump)
         return exit_status(report, fail_on)
 
@@ -115,23 +121,37 @@ def run_spec(
     dump: DumpWriter | None = None,
     dump_steps: Collection[int] | None = None,
     alone: bool = True,
+    pdb: bool = False,
 ) -> Report:
     with working() as progress:
         progress("starting torch")
         preload("torch", *["torchvision"] * (spec.source == "vision"))
+        from gradcli.drive.debugger import debug_first_error
         from gradcli.drive.inspection import inspect_spec
+        from gradcli.trace.frames import FrameKeeper
 
-        report = inspect_spec(spec, progress, dump, dump_steps)
+        keeper = FrameKeeper()
+        with keeper.keeping() if pdb else nullcontext():
+            report = inspect_spec(spec, progress, dump, dump_steps)
+        if pdb:
+            progress("")
+            report.skipped += filter(None, [debug_first_error(report.findings, keeper, _show)])
     if alone and spec.source == "vision" and not spec.batch and ":" not in spec.loss:
         skip_teardown()
     return report
 
 
+def _show(found: Finding) -> None:
+    from gradcli.render.table import finding_text
+
+    write(sys.stderr, finding_text(found, view_for(sys.stderr)))
+
+
 def _saving(
-    spec: Spec, destination: Destination, save_grads: bool
+    spec: Spec, destination: Destination, save_grads: bool, pdb: bool
 ) -> tuple[Report, DumpWriter | None]:
     if not save_grads:
-        return run_spec(spec), None
+        return run_spec(spec, pdb=pdb), None
     paths = [dump_path(path) for path in destination.out or () if path.suffix.lower() == ".json"]
     if not paths:
         raise GradcliError("--save-grads needs a report to stand beside", "add --out report.json")
@@ -139,6 +159,6 @@ def _saving(
         require_writable(path)
         require_replaceable(path)
     dump = DumpWriter(paths[0].parent)
-    report = run_spec(spec, dump)
+    report = run_spec(spec, dump, pdb=pdb)
     report.source["gradients"] = dump.digest
     return report, dump

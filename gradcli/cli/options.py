@@ -57,6 +57,7 @@ Model = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP, s
 FailOn = Annotated[
     str, typer.Option(metavar="LEVEL", help="Exit 1 on a finding of: error, warning or never.")
 ]
+Pdb = Annotated[bool, switch("--pdb", "Open the debugger at the line of the first error.")]
 Live = Annotated[bool, switch("--live", "Run again whenever the source or the spec is saved.")]
 
 
@@ -157,3 +158,9 @@ class WatchOptions:
     allow: Annotated[
         list[str] | None, option("[CODE:]GLOB", "Make these findings info. Repeatable.")
     ] = None
+
+    def spec(self) -> Spec:
+        """For a training loop, which brings its own model."""
+        from gradcli.spec.parse import parse_keywords
+
+        return parse_keywords(**{key: value for key, value in vars(self).items() if value})

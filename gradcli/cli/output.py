@@ -44,15 +44,7 @@ class Destination:
                 )
 
     def save(self, result: Report | Comparison, view: View, dump: DumpWriter | None = None) -> None:
-        plain = replace(
-            view,
-            width=None,
-            color=False,
-            ascii=False,
-            brief=False,
-            every_row=True,
-            already_shown=(),
-        )
+        plain = for_a_file(view)
         errors = []
         for path in self.out or ():
             format = SUFFIXES[path.suffix.lower()]
@@ -106,6 +98,13 @@ def choice(flag: str, value: str, known: Collection[str]) -> str:
     if value not in known:
         raise GradcliError(f"{flag}: unknown value `{value}`", suggest(value, known))
     return value
+
+
+def for_a_file(view: View) -> View:
+    """A file holds the whole report, whatever the terminal has shown."""
+    return replace(
+        view, width=None, color=False, ascii=False, brief=False, every_row=True, already_shown=()
+    )
 
 
 def view_for(stream: TextIO, view: View | None = None) -> View:

@@ -2,17 +2,59 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gradcli.cli import working
-from gradcli.cli.options import FailOn, WatchOptions, option, switch
+from gradcli.cli.options import FailOn, Pdb, WatchOptions, option, switch
 from gradcli.cli.output import Destination, Rows
 from gradcli.errors import GradcliError
 
+if TYPE_CHECKING:
+    from gradcli.drive.schedule import Schedule
+
 SETTINGS = {"allow_interspersed_args": False}  # what follows the script is the script's
+
+
+@dataclass
+class LoopOptions:
+    """The flags about a running loop, which `run` shares with the cell magic."""
+
+    max_steps: Annotated[int | None, option("N", "Stop the training after N steps.", min=1)] = None
+    trace_step: Annotated[
+        list[str] | None, option("N", "Also trace this step, or the steps FIRST-LAST. Repeatable.")
+    ] = None
+    fail_fast: Annotated[
+        bool, switch("--fail-fast", "Stop the training at the first finding that fails the run.")
+    ] = False
+    pdb: Pdb = False
+    save_fault: Annotated[
+        Path | None, option("DIR", "Save the first step with a NaN, an Inf or a spike in DIR.")
+    ] = None
+    probe: Annotated[
+        bool, switch("--probe", "Afterwards, train copies of the model to find out why it fails.")
+    ] = False
+    tensorboard: Annotated[
+        Path | None, option("DIR", "Write curves and findings for TensorBoard while the job runs.")
+    ] = None
+
+    def schedule(self) -> Schedule:
+        from gradcli.drive.schedule import Schedule, parse_steps
+
+        return Schedule(list(map(parse_steps, self.trace_step or ())), self.max_steps)
+
+    def folders(self) -> tuple[Path | None, Path | None]:
+        """Those of `--save-fault` and `--tensorboard`, once they are known to be writable."""
+        from gradcli.drive.board import board_folder
+        from gradcli.report.fault import fault_folder
+
+        return (
+            self.save_fault and fault_folder(self.save_fault),
+            self.tensorboard and board_folder(self.tensorboard),
+        )
 
 
 def run(
@@ -20,63 +62,47 @@ def run(
         list[str] | None,
         typer.Argument(
             metavar="SCRIPT [ARGS]...",
-            help="The script, and its own arguments.",
+            help="A script or a notebook with its own arguments, or any command after `--`.",
             show_default=False,
         ),
     ] = None,
     *,
     module: Annotated[bool, switch("-m", "SCRIPT names a module, as for `python -m`.")] = False,
-    max_steps: Annotated[int | None, option("N", "Stop the script after N steps.", min=1)] = None,
-    trace_step: Annotated[
-        list[str] | None, option("N", "Trace this step too, or FIRST-LAST. Repeatable.")
-    ] = None,
-    fail_fast: Annotated[
-        bool, switch("--fail-fast", "Stop the script at the first finding that fails it.")
-    ] = False,
-    save_fault: Annotated[
-        Path | None, option("DIR", "Keep the first step with a NaN, an Inf or a spike there.")
-    ] = None,
-    probe: Annotated[
-        bool, switch("--probe", "After the script, train copies of its model to see what fails.")
-    ] = False,
+    loop: LoopOptions,
     looking: WatchOptions,
     destination: Destination,
     rows: Rows,
     fail_on: FailOn = "error",
 ) -> None:
-    """Watch an unedited training script.
+    """Watch a training job, with no edit to its code.
 
     gradcli's own flags go before the script. The report goes to stderr.
     """
     from gradcli.cli.progress import RunOutput
-    from gradcli.drive.schedule import Schedule, parse_steps
     from gradcli.launch.supervisor import Settings, Supervisor
     from gradcli.launch.targets import target_of
-    from gradcli.report.fault import fault_folder
-    from gradcli.spec.model import Spec
-    from gradcli.spec.parse import parse_keywords
 
     if not words:
         raise GradcliError(
-            "no script given", "write `gradcli run train.py`, or `gradcli run -m package.train`"
+            "no script given", "write `gradcli run train.py`, or `gradcli run -- bash job.sh`"
         )
     view = rows.view(fail_on)
     destination.check()
-    spec = Spec(
-        watch=looking.watch or [],
-        activations=looking.activations,
-        values=looking.values,
-        verify=looking.verify,
-        terms=looking.terms,
-        expect=parse_keywords(expect=looking.expect).expect,
-        allow=parse_keywords(allow=looking.allow).allow,
-    )
-    schedule = Schedule(list(map(parse_steps, trace_step or ())), max_steps)
+    spec, schedule = looking.spec(), loop.schedule()
     words[1:1] = working.launcher_arguments
-    script, output = target_of(words, module), RunOutput(destination, view)
-    folder = save_fault and fault_folder(save_fault)
-    stop_at = view.fail_on if fail_fast else "never"
-    settings = Settings(script, spec, schedule, output, stop_at, folder, probe)
+    target = target_of(words, module)
+    save_fault, tensorboard = loop.folders()
+    settings = Settings(
+        target,
+        spec,
+        schedule,
+        RunOutput(destination, view),
+        stop_at=view.fail_on if loop.fail_fast else "never",
+        save_fault=save_fault,
+        probe=loop.probe,
+        pdb=loop.pdb,
+        tensorboard=tensorboard,
+    )
     supervisor = Supervisor(settings)
     status = supervisor.run(working.owns_process)
     working.interrupted = supervisor.interrupted

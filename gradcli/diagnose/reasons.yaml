@@ -571,6 +571,15 @@ omitted:
     note: its model is in eval mode, and seems to serve as a fixed function
     help: "`requires_grad_(False)` would save the work"
 
+notebook:
+  rerun:
+    note: the model was built again, as when its cell is rerun, and the optimizer was not
+    help: rerun the cell that creates the optimizer, or create it in the same cell as the model
+  redefined:
+    says: the model is an instance of an older definition of `{name}`
+    note: this method was changed after the model was built, so the change has no effect
+    help: rerun the cell that builds the model, and then the one that creates the optimizer
+
 stale:
   added:
     says: "{subjects:parameters} [is|are] updated with gradients that were already applied"

@@ -33,6 +33,8 @@ def run_report(
         "backward_passes": timeline.passes,
         "scaler_skips": timeline.scaler_skips,
     }
+    if not timeline.end:
+        counts["running"] = True
     learning, gaps = learning_of(timeline), list(coverage.gaps)
     if learning and timeline.probes:
         add_probes(learning, timeline.probes)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from gradcli.diagnose.analyze_backward import analyze_backward, explain_again
-from gradcli.diagnose.cause import Cause
+from gradcli.diagnose.cause import Cause, cause
 from gradcli.diagnose.pass_rules import custom, jump, leaks
 from gradcli.diagnose.pass_rules.flow import Flow
 from gradcli.diagnose.state.clips import Clips
@@ -215,6 +215,9 @@ class Timeline:
                 self.fetches.add(event)
             case events.Probed(results):
                 self.probes = results
+            case events.ClassRedefined(name, stack):
+                found = cause("stale-class", "notebook.redefined", at=stack, name=name)
+                self.faults.settle(found, step.number)
             case events.LeakFound(leak):
                 self.faults.settle(leaks.explain(leak), 0)
             case events.GradRead(parameter):
@@ -508,14 +511,14 @@ class Timeline:
         step = self.step
         self.traced_steps += step.traced
         turns = len(self.optimizers) > 1
-        for history, (row, cause, _) in (step.latest | step.applied).items():
+        for history, (row, why, _) in (step.latest | step.applied).items():
             due = not turns or not step.stepped.isdisjoint(history.of.optimizers)
-            history.note(step.number, row.status, cause, due)
+            history.note(step.number, row.status, why, due)
             if row.status in IDLE and self.missing_grad_streaks.lasting(history.of, step.number):
                 history.date_back(self.missing_grad_streaks.since[history.of])
         # Gradients vanish in a step only if they do in each of its phases.
-        found = [cause for cause in step.scale.values() if cause]
-        worst = next((cause for cause in found if cause.code == "exploding"), None)
+        found = list(filter(None, step.scale.values()))
+        worst = next((each for each in found if each.code == "exploding"), None)
         worst = worst or (found[-1] if found and len(found) == len(step.scale) else None)
         if step.scale:
             extend(self.scale, step.number, worst.code if worst else "ok", worst)

@@ -39,6 +39,7 @@ from gradcli.loop.call import BackwardCall
 from gradcli.loop.hooks import LoopHooks
 from gradcli.loop.machine import StepMachine
 from gradcli.loop.meter import TensorMeter
+from gradcli.loop.redefinitions import redefined_classes
 from gradcli.loop.registry import TrackedParam
 from gradcli.loop.retention import Retention
 from gradcli.report.allow import LEARNS, Allowance, Expectation
@@ -145,6 +146,9 @@ class Training:
         self, call: BackwardCall, members: list[TrackedParam]
     ) -> Iterator[events.Event]:
         step = self.machine.step
+        if not self.timeline.named:  # a model's first pass
+            in_graph = set(map(id, self.meter.measurer.leaves(call.roots)))
+            yield from redefined_classes(m for m in members if id(m.tensor) in in_graph)
         if counted := self._retention.count(call.roots, step.number):
             yield counted
             if self.timeline.retention.wants_search:

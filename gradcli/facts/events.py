@@ -340,6 +340,14 @@ class HooksBypassed:
 
 
 @dataclass(frozen=True)
+class ClassRedefined:
+    """A module that trains is an instance of a class that has since been defined anew."""
+
+    name: str
+    stack: Stack  # of the first method that differs in the new class
+
+
+@dataclass(frozen=True)
 class RetryResult:
     """In further passes with other random numbers, these parameters got a gradient."""
 
@@ -517,6 +525,7 @@ Event = (
     | OptimizerPostStep
     | NonLeafGradRead
     | HooksBypassed
+    | ClassRedefined
     | RetryResult
     | StepCaptured
     | ReplayRefused

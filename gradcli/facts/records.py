@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradcli.facts.events import OptimizerInfo, ParamInfo
 
@@ -20,6 +20,7 @@ class StepRecord:
     learning_rates: Mapping[OptimizerInfo, Sequence[float]]  # by parameter group; NaN if not read
     skipped: bool = False  # by a GradScaler, after an overflow
     segment: int = 0  # counts the models that are trained one after another
+    update_ratios: Mapping[ParamInfo, float] = field(default_factory=dict)  # in a measured step
 
     @property
     def highest_rate(self) -> float | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -33,7 +35,24 @@ def location(stack: Stack, label: str = "") -> Location | None:
         return None
     file, line = stack[0][:2]
     source = linecache.getline(file, line).rstrip()[:300]
-    return Location(shown_path(file), line, source, label)
+    file, cell = cell_of(file) or (file, None)
+    return Location(shown_path(file), line, source, label, cell)
+
+
+def cell_file(notebook: str, number: int) -> str:
+    """The file name that a cell of a saved notebook is compiled under."""
+    return f"{notebook}:cell {number}"
+
+
+def cell_of(file: str) -> tuple[str, int] | None:
+    """If code was compiled from a cell: its notebook, or its prompt in a kernel, and its number."""
+    if saved := re.fullmatch(r"(.+\.ipynb):cell (\d+)", file, re.IGNORECASE):
+        return saved[1], int(saved[2])
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    named = shell and shell.compile.format_code_name(file)
+    if named and (prompt := re.fullmatch(r"In\[(\d+)\]", named[1])):
+        return prompt[0], int(prompt[1])
+    return None
 
 
 def shown_path(file: str) -> str:

@@ -11,6 +11,8 @@ from gradcli.report.model import Finding, Report
 class QuietOutput:
     """A supervisor's `Output` under `diff --run`."""
 
+    saves = False
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -24,6 +26,9 @@ class QuietOutput:
         pass
 
     def save(self, report: Report) -> None:
+        pass
+
+    def wait(self) -> None:
         pass
 
     def finish(self, report: Report, error: GradcliError | None) -> int:

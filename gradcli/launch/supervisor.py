@@ -9,16 +9,15 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from gradcli.diagnose.advice import Advice
 from gradcli.diagnose.compare.jobs import whole, without_bystanders
-from gradcli.diagnose.compare.merging import is_echo
 from gradcli.drive.debug import DebugLog
 from gradcli.drive.schedule import Schedule, StepLimit
 from gradcli.errors import GradcliError
@@ -33,28 +32,35 @@ from gradcli.launch.seeding import sources_fixed
 from gradcli.launch.signals import default_handlers, surviving_signals
 from gradcli.launch.targets import Target
 from gradcli.report.codec import to_data
-from gradcli.report.findings import identity
 from gradcli.report.model import Finding, Report
 from gradcli.runtime.boundary import outermost
 from gradcli.runtime.patching import patched
 from gradcli.spec.model import Spec
 
 if TYPE_CHECKING:
+    from gradcli.drive.monitor import Monitor
     from gradcli.drive.training import Training
     from gradcli.experiment.sandbox import Sandbox
+    from gradcli.trace.frames import FrameKeeper
 
 NO_TRAINING = "no Python process of the command computed a gradient"
-SAVE_SECONDS = 5.0
 WAIT_FOR_RANKS = 60.0
 WAIT_AFTER_FAILURE = 5.0
 REPLAY_AFTER_SIGNAL = 5.0  # seconds; whoever sent it will not wait long
 
 
 class Output(Protocol):
+    """Where the findings and the report of a run go."""
+
+    @property
+    def saves(self) -> bool:
+        """Whether it wants reports while the script runs."""
+
     def show(self, found: Finding) -> None: ...
     def withdraw(self, number: int) -> None: ...
     def progress(self, text: str) -> None: ...
     def save(self, report: Report) -> None: ...
+    def wait(self) -> None: ...
 
     def finish(self, report: Report, error: GradcliError | None) -> int:
         """Returns the exit status."""
@@ -71,6 +77,8 @@ class Settings:
     stop_at: str = "never"  # the level of finding that stops the script
     save_fault: Path | None = None
     probe: bool = False
+    pdb: bool = False
+    tensorboard: Path | None = None
     digests: DigestRequest | None = None  # under `diff --run`
     folder: str = field(default_factory=os.getcwd)  # that paths in the report are relative to
 
@@ -102,15 +110,20 @@ class Supervisor:
         self.exchange = Exchange(FolderStore(family.folder), slot) if family else join_peers()
         self.children = Children(pickle.dumps(settings), family)
         self.training: Training | None = None
-        self.shown: set[Hashable] = set()
-        self._alarms_shown: set[Hashable] = set()
+        self._monitor: Monitor | None = None
+        self._keeper: FrameKeeper | None = None
+        self._notes: list[str] = []
         self.ending: Ending | None = None
-        self.interrupted = self.failed_fast = self._stopping = False
+        self.interrupted = self._stopping = False
         self._advice: GradcliError | None = None
         self._observers = ExitStack()
         self._sandbox = ExitStack()
-        self._next_save = 0.0
+        self._keeping = ExitStack()  # which outlasts the observers, for the sake of replays
         self._reporting = threading.Lock()
+
+    @property
+    def failed_fast(self) -> bool:
+        return bool(self._monitor and self._monitor.has_stopped)
 
     def run(self, owns_process: bool) -> int:
         """Return the exit status. With `owns_process`, the exit handlers are run here too."""
@@ -128,9 +141,11 @@ class Supervisor:
             paths_relative_to(self.settings.folder),
             surviving_signals(self._last_words),
             patched(os, "_exit", self._reporting_first(os._exit)),
+            self._keeping,
             self._observers,
         ):
-            may_stop = self.settings.schedule.max_steps or self.settings.stop_at != "never"
+            given = self.settings
+            may_stop = given.schedule.max_steps or given.stop_at != "never" or given.pdb
             if may_stop and STOP_SIGNAL and not self.is_child:
                 self._observers.enter_context(default_handlers({STOP_SIGNAL: self._child_stopped}))
             if self.settings.digests:
@@ -140,7 +155,7 @@ class Supervisor:
 
     def _child_stopped(self, *_: object) -> None:
         """The script would wait in vain for that child's results, so it is stopped too."""
-        if self.children.family and not self._stopping:
+        if self.children.family and not (self._stopping or self.failed_fast):
             self._stopping = True
             raise StepLimit
 
@@ -181,6 +196,8 @@ class Supervisor:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         self._replay(owns_process)
+        if self._keeper and not isinstance(error, KeyboardInterrupt):
+            self._notes += self._debug()
         return self._finish(ending) if self._reporting.acquire(False) else 2
 
     def _end(self, ending: Ending, in_main_thread: bool = True) -> Ending:
@@ -191,16 +208,17 @@ class Supervisor:
                 self._observers.close()
             if self.training:
                 self.ending = self.training.end(ending)
-                found = self.training.findings(self.settings.spec.allow, self._advice_texts)
-                if withdrawn := self._alarms_shown - set(map(identity, found)):
-                    self.output.withdraw(len(withdrawn))
+            if self._monitor and (withdrawn := self._monitor.count_withdrawn()):
+                self.output.withdraw(withdrawn)
         return self.ending
 
     def _replay(self, owns_process: bool, most_seconds: float | None = None) -> None:
         if self.training and self.training.has_replays:
             from gradcli.experiment.sandbox import Sandbox
 
-            self._save(self._report())  # in case the process does not outlast the replay
+            self.output.wait()
+            self._save()  # in case the process does not outlast the replay
+            self.output.wait()
             with self._sandbox:
                 sandbox = self._sandbox.enter_context(Sandbox(owns_process, most_seconds))
                 self.training.replay(sandbox, partial(self._show_progress, sandbox))
@@ -241,13 +259,18 @@ class Supervisor:
         return 2
 
     def _observe(self) -> None:
+        from gradcli.drive.monitor import Monitor
         from gradcli.drive.training import Training
         from gradcli.runtime import callsites
+        from gradcli.trace.frames import FrameKeeper
         from gradcli.trace.recorder import recorder_for
 
         given = self.settings
         if given.script.file:
             callsites.claim(given.script.file)
+        if given.pdb:
+            self._keeper = FrameKeeper()
+            self._keeping.enter_context(self._keeper.keeping())
         recorder = recorder_for(given.spec)
         self.training = Training(
             recorder, given.schedule, given.spec.expect, None, given.save_fault, given.probe
@@ -255,7 +278,15 @@ class Supervisor:
         if given.digests:
             self.training.write_digests(given.digests)
         else:
-            self.training.on_pass = self._progress
+            self._monitor = Monitor(
+                self.training,
+                self._findings,
+                self.output.show,
+                self._save,
+                given.stop_at,
+                given.tensorboard,
+                self._keeper,
+            )
         if self.is_child:
             self.training.meter.registry.adopt_existing()
         self._observers.enter_context(self.training.observing())
@@ -291,43 +322,28 @@ class Supervisor:
             source["rank"], source["world"] = int(exchange.slot), peers
         return self.training.report(source, self.settings.spec.allow, self._advice_texts)
 
-    def _news(self, findings: list[Finding]) -> list[Finding]:
-        """Those that are worth showing at once: errors, warnings and a spike."""
-        urgent = (each for each in findings if each.severity != "info" or each.code == "spike")
-        return [each for each in urgent if identity(each) not in self.shown]
-
-    def _progress(self, may_have_news: bool) -> None:
+    def _findings(self) -> list[Finding]:
         assert self.training
-        due = time.monotonic() >= self._next_save
-        if not (due or may_have_news):
-            return
-        allow = self.settings.spec.allow
-        if not (due or self._news(self.training.findings(allow, self._advice_texts))):
-            return
-        report = self._report()
-        if report.failures(self.settings.stop_at):  # the final report follows at once
-            self.failed_fast = self._stopping = True
-            self.training.replays.pin()
-            raise StepLimit
-        ranks = [report.source["rank"]] if "rank" in report.source else []
-        for found in self._news(report.findings):
-            self.shown.add(identity(found))
-            if found.severity != "info":
-                self._alarms_shown.add(identity(found))
-            if not (any(ranks) and (is_echo(found) or found.code == "spike")):  # rank 0 shows it
-                self.output.show(replace(found, ranks=ranks))
-        started = time.monotonic()
-        self._save(report)
-        now = time.monotonic()
-        self._next_save = now + max(SAVE_SECONDS, 200 * (now - started))
+        return self.training.findings(self.settings.spec.allow, self._advice_texts)
 
-    def _save(self, report: Report) -> None:
+    def _save(self) -> None:
         """Leave a report that stands if the process is killed."""
-        with suppress(GradcliError):  # the final save will say what is wrong
+        if self.exchange or self.output.saves:
+            report = self._report()
             if self.exchange:
                 self.exchange.hand_in([report], final=False)
             if not report.source.get("rank"):
                 self.output.save(report)
+
+    def _debug(self) -> list[str]:
+        """Open the debugger for `--pdb`, or return a note that says why not."""
+        from gradcli.drive.debugger import debug_first_error
+
+        assert self.training and self._keeper
+        if self.training.rank or (self.exchange and self.exchange.peers):
+            return ["--pdb opened no debugger, since the job has several ranks"]
+        note = debug_first_error(self._findings(), self._keeper, self.output.show)
+        return [note] if note else []
 
     def _final_report(self) -> tuple[Report, GradcliError | None]:
         report, unmatched = self._report(), None
@@ -344,7 +360,11 @@ class Supervisor:
         return report, unmatched
 
     def _finish(self, ending: Ending) -> int:
+        self.output.wait()
         report, unmatched = self._final_report()
+        report.skipped += self._notes + (
+            self._monitor.close(ending.by_signal) if self._monitor else []
+        )
         reports, exchange = [report], self.exchange
         if exchange and exchange.may_be_apart and "rank" not in report.source:
             exchange.leave()

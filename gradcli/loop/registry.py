@@ -58,12 +58,14 @@ class Registry:
         for module in given.modules() if given is not None else ():
             recorder.origins.add(module)
 
-    def adopt_existing(self) -> None:
-        """In a child process, which may have been handed its model and its optimizer."""
+    def adopt_existing(self, optimizers: bool = True) -> None:
+        """Take in what was made before observing began, as in a child process or a notebook."""
         for each in gc.get_objects():
             if issubclass(type(each), nn.Module):
-                self.recorder.origins.add(each)
-            elif issubclass(type(each), Optimizer) and vars(each).get("param_groups"):
+                self.recorder.origins.adopt(each)
+            elif (
+                optimizers and issubclass(type(each), Optimizer) and vars(each).get("param_groups")
+            ):
                 self.info_of(each).created = ()
 
     def info_of(self, optimizer: Optimizer, is_being_made: bool = False) -> OptimizerInfo:

@@ -24,6 +24,18 @@ _templates = Environment(
 
 
 def report(result: Report, view: View) -> str:
+    is_running = bool(result.source.get("running"))
+    return _page(_figures(result, view), is_running=is_running, **_report_parts(result, view))
+
+
+def fragment(result: Report, view: View) -> str:
+    """For a notebook: no script, and the figures and tables are folded away."""
+    return _templates.get_template("body.html").render(
+        words=words, figures=_figures(result, view), standalone=False, **_report_parts(result, view)
+    )
+
+
+def _figures(result: Report, view: View) -> dict[str, Any]:
     def points(rows: list[ParameterRow]) -> list[charts.Point]:
         return [
             (row.name, row.status, row.grad.rms if row.grad else None) for row in view.grouped(rows)
@@ -47,14 +59,7 @@ def report(result: Report, view: View) -> str:
             figures["Gradient of each term, by step"] = charts.over_steps(
                 [(row.name, terms.history(result, row)) for row in rows]
             )
-    return _page(figures, **_report_parts(result, view))
-
-
-def fragment(result: Report) -> str:
-    """For a notebook: no script, and no figures."""
-    return _templates.get_template("body.html").render(
-        words=words, figures={}, standalone=False, **_report_parts(result, View())
-    )
+    return figures
 
 
 def comparison(result: Comparison, view: View) -> str:
@@ -90,6 +95,7 @@ def comparison(result: Comparison, view: View) -> str:
         figures["Gradient flow by layer"] = charts.flow({"b": points("b"), "a": points("a")})
     return _page(
         figures,
+        is_running=False,
         title="gradcli diff",
         verdict=result.verdict,
         good=result.agrees,

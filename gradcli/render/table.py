@@ -83,6 +83,12 @@ def _part_verdict(result: Report, part: dict[str, Any], view: View) -> Cell:
     return "passed", STYLES["ok"]
 
 
+def finding_text(found: Finding, view: View) -> str:
+    page = Page(view)
+    add_finding(page, found)
+    return page.text()
+
+
 def add_finding(page: Page, found: Finding) -> None:
     label = f"{found.severity}[{found.code}]: ", STYLES[found.severity]
     page.paragraph(label, words.headline(found), "bold", indent=2)

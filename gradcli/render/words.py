@@ -53,7 +53,7 @@ def number(value: float | None) -> str:
 
 def short_place(location: Location) -> str:
     """The file's name and the line, for a column of a table."""
-    return f"{location.file.rpartition('/')[2]}:{location.line}"
+    return str(location).rpartition("/")[2]
 
 
 def subject(report: Report) -> str:

@@ -844,6 +844,16 @@ repeated-data:
           model(x).square().mean().backward()
           optimizer.step()
 
+stale-class:
+  severity: warning
+  summary: "in a notebook, the model is an instance of a class that has since been redefined"
+  explanation: >-
+    Rerunning the cell that defines a class makes a new class. A model that was built before keeps
+    the old one, so an edit to `forward` does nothing. A class that was rerun unchanged is left
+    alone.
+  help: >-
+    rerun the cell that builds the model, and then the one that creates the optimizer
+
 unmatched-allow:
   severity: info
   summary: "an `allow` entry matches no finding"

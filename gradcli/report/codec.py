@@ -20,6 +20,7 @@ LARGE = 1 << 25  # bytes; a larger file is read only if it starts as a report do
 OMITTED_WHEN_EMPTY = {
     "values",
     "label",
+    "cell",
     "shard",
     "shard_norm",
     "ranks",

@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
     return str(found.best())
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A device or a pipe, which renaming would replace."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
@@ -49,7 +49,7 @@ def require_writable(path: Path) -> None:
             raise GradcliError(f"cannot write {path}: it is a folder", "name a file inside it")
         if not path.parent.is_dir():
             raise GradcliError(f"cannot write {path}: no folder {path.parent}", "create it first")
-        if not _is_stream(path):
+        if not is_stream(path):
             _beside(path.resolve()).touch()
             _beside(path.resolve()).unlink()
     except OSError as error:
@@ -61,7 +61,7 @@ def require_writable(path: Path) -> None:
 @contextmanager
 def replaced_by(path: Path) -> Iterator[Path]:
     """The name for a file that takes the place of `path` once it is whole."""
-    temporary = path if _is_stream(path) else _beside(path.resolve())
+    temporary = path if is_stream(path) else _beside(path.resolve())
     try:
         yield temporary
         if temporary != path:

@@ -62,13 +62,19 @@ class ValueStats:
 
 @dataclass(frozen=True)
 class Location:
+    """A line of source. In a live kernel, `file` is the cell's prompt, as in `In[3]`."""
+
     file: str
     line: int
     source: str = ""
     label: str = ""
+    cell: int | None = None  # of a notebook, counted from 1 among its code cells
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        is_saved = self.cell is not None and self.file != f"In[{self.cell}]"
+        return (
+            f"{self.file}:cell {self.cell}:{self.line}" if is_saved else f"{self.file}:{self.line}"
+        )
 
 
 @dataclass

@@ -41,6 +41,12 @@ class Origins:
             self.modules_made += 1
         return attributes
 
+    def adopt(self, module: nn.Module) -> None:
+        """Add one that was made unseen. All such count as equally old."""
+        if self._modules.get(module) is None:
+            self.add(module)
+            self._numbers[module] = 0
+
     def number_of(self, module: nn.Module) -> int:
         """How many modules had been made before it."""
         return self._numbers.get(module) or 0

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,10 @@ from gradcli.trace.probes import OperandState, Probes
 
 
 class Tracer(TorchFunctionMode):
+    """The torch function mode that makes a `Value` of each op's results."""
+
+    on_creation: ClassVar[list[Callable[[Tracer], None]]] = []
+
     def __init__(self) -> None:
         super().__init__()
         self.known: IdentityMap[Tensor, Value] = IdentityMap()
@@ -46,6 +50,8 @@ class Tracer(TorchFunctionMode):
         self._names: dict[Any, str] = {}
         self._in_call = False
         self.begin(probed=False)
+        for listener in self.on_creation:
+            listener(self)
 
     def begin(self, probed: bool, closely: bool = False) -> None:
         """Start a new pass. A probed one also looks at every value and gradient."""

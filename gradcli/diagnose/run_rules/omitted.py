@@ -12,6 +12,7 @@ from gradcli.diagnose.state.history import ParamHistory
 from gradcli.diagnose.thresholds import REBUILT_STEPS
 from gradcli.diagnose.timeline import Timeline
 from gradcli.facts.events import OptimizerInfo
+from gradcli.facts.stacks import cell_of
 
 
 def check(timeline: Timeline) -> list[Cause]:
@@ -30,6 +31,9 @@ def check(timeline: Timeline) -> list[Cause]:
             omission = _omission(timeline, history, whole, suspects[param.model])
             if whole and not (param.training or _is_rebuilt(history)):
                 omission = cause(omission.code, "omitted.fixed", at=omission.stack, severity="info")
+            in_notebook = any(cell_of(frame.file) for frame in omission.stack)
+            if in_notebook and "omitted.earlier-model" in omission.reasons:
+                omission = omission.plus("notebook.rerun")
             step = history.first.step if history.first else 0
             if _is_rebuilt(history) and history.first_built is not None:
                 step = history.first_built

@@ -9,7 +9,7 @@ from gradcli.diagnose.cause import Cause
 from gradcli.diagnose.thresholds import PATIENCE
 from gradcli.diagnose.timeline import Timeline
 
-SEEN_ONCE = ("wrong-backward", "batch-mixing", "future-leak")
+SEEN_ONCE = ("wrong-backward", "batch-mixing", "future-leak", "stale-class")
 """Later passes are not checked for these, so their silence does not mean that it is gone."""
 
 

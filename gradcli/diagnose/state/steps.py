@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -71,6 +71,7 @@ class OpenStep:
     scale: dict[int, Cause | None] = field(default_factory=dict)  # by phase
     terms: dict[int, list[TermRow]] = field(default_factory=dict)  # by phase
     tensors: list[TensorRow] = field(default_factory=list)
+    update_ratios: Mapping[ParamInfo, float] = field(default_factory=dict)
 
     # Of other passes:
     norms: dict[ParamInfo, float] | None = None
@@ -177,10 +178,12 @@ class OpenStep:
             self.learning_rates,
             self.overflowed,
             self.segment,
+            self.update_ratios,
         )
 
     def note_movement(self, event: WeightMovement) -> None:
         """It may have ended by now: its record has the same rows."""
+        self.update_ratios = event.ratios
         for history, (row, _, _) in (self.latest | self.applied).items():
             row.update_ratio = event.ratios.get(history.of)
             if (masked := event.masked.get(history.of)) and row.grad and not self.overflowed:
