@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import sys
 import textwrap
@@ -50,6 +51,7 @@ def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr("concurrent.futures.thread._shutdown", False)  # as a script's end sets it
+    monkeypatch.setattr("gradcli.drive.schedule.FREE_SECONDS", math.inf)  # so that no clock counts
     for name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
 

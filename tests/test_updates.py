@@ -54,17 +54,20 @@ def test_update_ratio_is_the_real_change(kind):
         assert {row.lr for row in step.parameters} == {0.01 if optimizer else None}
 
 
-def test_the_weights_of_a_large_model_take_turns(monkeypatch):
-    monkeypatch.setattr(movement, "ALL_AT_ONCE", 10)
-    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(8)))
-    optimizer = torch.optim.Adam(model.parameters())
+@pytest.mark.parametrize(("most", "tolerance"), [(1 << 22, 1e-6), (1 << 16, 0.03)])
+def test_the_weights_of_a_large_model_are_sampled(monkeypatch, most, tolerance):
+    monkeypatch.setattr(movement, "ALL_AT_ONCE", most)
+    torch.manual_seed(0)
+    model = nn.Linear(512, 256)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    before = model.weight.detach().clone()
     with api.record(model) as recording:
-        for _ in range(4):
-            optimizer.zero_grad()
-            loss_of(model).backward()
-            optimizer.step()
-    turns = [{r.name for r in s.parameters if r.update_ratio} for s in recording.report.steps]
-    assert list(map(len, turns)) == [2] * 4 and len(set().union(*turns)) == 8
+        model(torch.randn(8, 512)).square().mean().backward()
+        optimizer.step()
+    true = ((model.weight - before).norm() / before.norm()).item()
+    found = recording.report.steps[0].parameters[0].update_ratio
+    assert found == pytest.approx(true, rel=tolerance)
+    assert tolerance < 0.01 or found != pytest.approx(true, rel=1e-6)
 
 
 def test_a_layer_that_hardly_moves_stands_out_in_every_format():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import linecache
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import dropwhile
 
@@ -135,6 +135,19 @@ def settle_model(timeline: Timeline) -> None:
         if found.key not in known and len(known) < MOST_EARLIER_CAUSES:
             histories = [timeline.named[name] for name in found.subjects if name in timeline.named]
             timeline.earlier_causes.append((found, histories))
+
+
+def suspicions(timeline: Timeline) -> set[Hashable]:
+    """All that would be a fault if the run ended now, or that may grow into one."""
+    ended = copy.copy(timeline)
+    ended.end = RunEnd()
+    causes = (each for rule in (*FIRST, *THEN) for each in rule.check(ended))
+    found = {each.key for each in causes if each.severity != "info"}
+    if timeline.retention.is_growing:
+        found.add("graph-retained")
+    if any(each.masked_steps > 0 for each in timeline.named.values()):
+        found.add("mask")
+    return found
 
 
 def _with_earlier_models(timeline: Timeline, found: list[Cause]) -> list[Cause]:

@@ -42,6 +42,8 @@ class Monitor:
         if self._board:
             training.timeline.sinks.append(self._board.add_step)
         training.on_pass = self._after_pass
+        if keeper or stop_at != "never":  # the user is waiting for a fault
+            training.hooks.modes.tape_may_rest = False
 
     @property
     def _rank(self) -> int:

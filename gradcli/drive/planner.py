@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
+from gradcli.diagnose.judge import suspicions
 from gradcli.diagnose.timeline import Timeline
 from gradcli.drive.debug import DebugLog
 from gradcli.drive.schedule import Schedule
@@ -28,6 +29,7 @@ class RunPlanner:
         self.schedule, self.timeline, self.tape = schedule, timeline, tape
         self._is_busy, self._debug = is_busy, debug
         self._choices: dict[str, bool] = {}
+        self._suspicions: set[Hashable] = set()
 
     def _chose(self, choice: bool, step: CurrentStep, what: str) -> bool:
         if self._choices.get(what) != choice:
@@ -40,7 +42,15 @@ class RunPlanner:
         return self._chose(measures, step, "measuring")
 
     def traces(self, step: CurrentStep) -> bool:
+        if self.timeline.step.traced and self.schedule.may_follow(step.number):
+            self._follow_new_suspicions(step.number)
         return self._chose(self.schedule.traces(step.number), step, "tracing")
+
+    def _follow_new_suspicions(self, step: int) -> None:
+        if new := suspicions(self.timeline) - self._suspicions:
+            self._suspicions |= new
+            self._debug.write("schedule", step, "something looks wrong, so tracing goes on")
+            self.schedule.follow(step)
 
     def traces_new_model(self, step: CurrentStep) -> bool:
         affordable = self.schedule.affords_new_model(step.number)

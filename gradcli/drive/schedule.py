@@ -1,18 +1,21 @@
-"""How closely to look at each step of a run. It depends on no clock, so a rerun is alike."""
+"""How closely to look at each step of a run. Beyond the first few, tracing is paid for in time."""
 
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Sequence
 
 from gradcli.errors import GradcliError
 
-ALWAYS_TRACED = 10
-MOST_TRACED = 100
+ALWAYS_TRACED = 3  # the last step that is traced whatever it costs
+MOST_TRACED = 100  # the last step that is traced while that has been cheap
 MOST_TRACED_PASSES = 400
 MOST_OPS_IN_A_PASS = 300_000  # past this, as in a long evaluation, tracing waits for a backward
-OPS_BUDGET = 30_000  # beyond the first steps, tracing goes on only while it has been cheap
-ELEMENTS_BUDGET = 50_000_000
+FREE_SECONDS, TIME_SHARE = 0.4, 0.02  # that traced steps may take: so long, and this of the job
+LATE_LOOKS = (0.25, 0.5, 1.0)  # of `MOST_TRACED`; the last is taken whatever it costs
+LATE_STEPS = 2  # in each of those
+FOLLOWED_STEPS = 12  # for which tracing goes on once something looks wrong
 MEASURE_EVERY = 1000
 MEASURED_IN_A_ROW = 3  # it takes two updates and a backward to see a stale gradient
 MOST_EXTRA = 20
@@ -44,20 +47,49 @@ class Schedule:
         self.extra, self.extras = range(0), 0
         self.lost_grad, self.lost_grads = range(0), 0
         self.new_model, self.new_models = range(0), 0
-        self.passes = self.ops = self.elements = 0
+        self._followed, self._follows = range(0), 0
+        self._passes = 0
+        self._seconds = 0.0  # of the traced passes after the first
+        self._first_pass_at = self._last_pass_at = 0.0
+        self._is_in_credit = True  # for a late look, after the traced steps at the start
 
-    def spend(self, step: int, ops: int, elements: int) -> None:
-        self.passes += 1
-        self.ops += ops
-        self.elements += elements
-        if self.ops < OPS_BUDGET and self.elements < ELEMENTS_BUDGET and not self._only_as_asked:
+    def note_pass(self, step: int, traced: bool) -> None:
+        """After each backward pass that is not on the fast path."""
+        now = time.monotonic()
+        if not self._first_pass_at:  # whose time is mostly that of warming up
+            self._first_pass_at = now
+        elif traced:
+            self._seconds += now - self._last_pass_at
+        self._last_pass_at, self._passes = now, self._passes + traced
+        allowed = FREE_SECONDS + TIME_SHARE * (now - self._first_pass_at)
+        if not traced:
+            self._is_in_credit = self._seconds < 2 * allowed
+        elif self._seconds < allowed and step <= self.traced_until and not self._only_as_asked:
             self.traced_until = min(max(self.traced_until, step + 2), MOST_TRACED)
 
     def traces(self, step: int) -> bool:
         """After a backward in `step`: the next forward belongs to it, or to the one after."""
-        early = step < self.traced_until and self.passes < MOST_TRACED_PASSES
+        is_early = step < self.traced_until or step in self._followed
+        if (is_early and self._passes < MOST_TRACED_PASSES) or self._is_late_look(step):
+            return True
         is_extra = step in self.lost_grad or step in self.new_model
-        return early or is_extra or self.was_asked_for(step) or self.was_asked_for(step + 1)
+        return is_extra or self.was_asked_for(step) or self.was_asked_for(step + 1)
+
+    def _is_late_look(self, step: int) -> bool:
+        """A fault may begin after a warm-up, and show only in a trace."""
+        if step >= MOST_TRACED or self._only_as_asked:
+            return False
+        looks = LATE_LOOKS if self._is_in_credit else LATE_LOOKS[-1:]
+        return any(0 < int(share * MOST_TRACED) - step <= LATE_STEPS for share in looks)
+
+    def may_follow(self, step: int) -> bool:
+        """Whether tracing is about to stop for want of time, so that `follow` would matter."""
+        is_ending = max(self.traced_until, step - 1) < MOST_TRACED and not self.traces(step)
+        return is_ending and self._follows < len(LATE_LOOKS) + 1 and not self._only_as_asked
+
+    def follow(self, step: int) -> None:
+        """Something looks wrong, and most findings need several traced steps to be sure."""
+        self._followed, self._follows = range(step, step + FOLLOWED_STEPS), self._follows + 1
 
     def was_asked_for(self, step: int) -> bool:
         return bool(self.asked) and any(step in steps for steps in self.asked)
@@ -94,5 +126,12 @@ class Schedule:
     def ordinary_after(self, step: int) -> int:
         """How many of the next steps are sure to be neither traced nor measured."""
         ahead = range(step + 1, step + 1 + LOOK_AHEAD)
-        special = (n for n in ahead if self.measures(n, 0) or self.traces(n) or n == self.max_steps)
-        return next(special, ahead.stop) - ahead.start
+        ends = (self.extra, self.lost_grad, self.new_model, self._followed, *self.asked)
+        if step <= MOST_TRACED or any(step < each.stop for each in ends):
+            special = (n for n in ahead if self.measures(n, 0) or self.traces(n))
+            ahead = range(ahead.start, next(special, ahead.stop))
+        next_measured = ahead.start + -ahead.start % MEASURE_EVERY
+        if ahead.start % MEASURE_EVERY < MEASURED_IN_A_ROW:
+            next_measured = ahead.start
+        last = ahead.stop if self.max_steps is None else self.max_steps - 1
+        return max(min(ahead.stop, next_measured, last) - ahead.start, 0)

@@ -111,6 +111,7 @@ class Training:
         with self.hooks.installed(), patched(threading, "excepthook", self._noting_errors()):
             # Even the first step may be captured.
             if self._saved or self.recorder.annotator or self.probing.is_wanted or self._digesting:
+                self.hooks.modes.tape_may_rest = False
                 self.hooks.modes.start_tape()
             yield
 
@@ -211,11 +212,9 @@ class Training:
                 self._advance(self.meter.movement.measure())
 
     def _before_diagnosis(self, event: events.Backward) -> None:
-        step, tracer = self.machine.step.number, self.recorder.tracer
+        step = self.machine.step.number
         if self.schedule.was_asked_for(step):
             self.timeline.keep_step()
-        if self.recorder.on and tracer.probes:
-            self.schedule.spend(step, len(tracer.values), tracer.probes.elements)
         compiled = self.meter.measurer.compiled
         if nonfinite.present(event.trace):
             self.replays.at_non_finite(event, self._loss_scale, compiled)
@@ -225,6 +224,7 @@ class Training:
             self.postponed.verify_later(step, event.trace, calls)
 
     def _after_pass(self, measured: bool) -> None:
+        self.schedule.note_pass(self.machine.step.number, traced=measured and self.recorder.on)
         self.probing.after_pass(self._loss_scale)
         new_spike = self.replays.after_pass(self._loss_scale)
         self._planner.note_lost_gradients(self.machine.step.number, self.recorder.on)

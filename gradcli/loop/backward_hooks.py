@@ -41,10 +41,11 @@ class BackwardHooks:
         self._scaled: IdentityMap[Tensor, Any] = IdentityMap()
         self._own_scales = OwnScales()
         self._input_calls = 0
+        self._relays = False
         self._ran_nested = False  # the running pass has started another one
 
     def tensor_backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.machine.on_fast_path and len(args) + len(kwargs) == 1 and not self._is_nested():
+        if self.machine.on_fast_path and len(args) == 1 and not kwargs and not self._is_nested():
             return self.tape.paused(self._fast_pass, original, *args)
         # Inside the mode's own handling of this call, the mode could not be put on or taken off.
         if self.machine.phase is Phase.BACKWARD or not self.recorder.on:
@@ -53,6 +54,9 @@ class BackwardHooks:
             return self.tape.paused(original, *args, **kwargs)
 
     def backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._relays:  # `Tensor.backward`, whose pass is being looked after
+            self._relays = False
+            return original(tensors, *args, **kwargs)
         run = partial(original, tensors, *args, **kwargs)
         if self._is_nested():
             self._ran_nested = True
@@ -87,7 +91,13 @@ class BackwardHooks:
 
     def scale(self, original: Any, /, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler = scaler if scaler.is_enabled() else None
-        scaled = original(scaler, *args, **kwargs)
+        factor = private.loss_scale(scaler) if self._scaler else None
+        if len(args) == 1 and isinstance(args[0], Tensor) and factor is not None:
+            # One entry of the tape, where its own ops would make several.
+            operands = args[0], factor
+            scaled = self.tape.whole(torch.mul, lambda *_: original(scaler, *args), operands, {})
+        else:
+            scaled = original(scaler, *args, **kwargs)
         for loss in listed(scaled):
             self._scaled[loss] = self._scaler
         return scaled
@@ -162,9 +172,10 @@ class BackwardHooks:
         call = self._call([root], ())
         with self.dispatcher.trainer:
             try:
+                self._relays = True
                 self._run(call, partial(original, root))
             finally:
-                accepted = False
+                accepted = self._relays = False
                 with self.guard:
                     accepted = self.machine.after_fast_backward(call)
                     if accepted:
@@ -172,6 +183,8 @@ class BackwardHooks:
                 if not accepted:
                     self._before(call)
                     self._after(call)
+                elif self.tape.is_costly:
+                    self.modes.after_backward(not self.meter.losses.needs_the_tape)
 
     def _run(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         self.machine.enter_backward()
@@ -196,8 +209,9 @@ class BackwardHooks:
                 self.machine.after_backward(call)
         with self.guard:
             self._finish(call)
-        self.modes.follow_machine()
-        self.modes.start_tape()
+        machine = self.machine
+        is_ordinary = not (machine.traces_next or machine.last_backward_measured)
+        self.modes.after_backward(is_ordinary and not self.meter.losses.needs_the_tape)
 
     def _finish(self, call: BackwardCall) -> None:
         if call.taped:

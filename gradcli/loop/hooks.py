@@ -64,7 +64,7 @@ class LoopHooks:
             (DistributedDataParallel, "__init__", self.ddp.wrapper_init),
             (DistributedDataParallel, private.DDP_RETURNS, self.ddp.wrapper_returns),
             (private.DATA_ITERATOR, "__next__", self._fetches.next),
-            (nn.Module, "train", self._model_modes.train),
+            (nn.Module, "train", self._train),
             (torch, "compile", self.modes.compile),
         ]
 
@@ -75,6 +75,7 @@ class LoopHooks:
             (GradScaler, "scale", self._backward.scale),
             (GradScaler, "unscale_", updates.unscale),
             (GradScaler, "step", updates.scaler_step),
+            (GradScaler, "update", updates.scaler_update),
             (LRScheduler, "step", updates.scheduler_step),
             (utils, "clip_grad_norm_", updates.clip_norm),
             (utils, "clip_grad_value_", updates.clip_value),
@@ -107,6 +108,12 @@ class LoopHooks:
     def _patch_overridable(self) -> None:
         for owner, name, handler in self._overridable():
             self.dispatcher.patch_overrides(owner, name, handler)
+
+    def _train(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The calls after a change of mode must be seen, so a tape that rests is woken."""
+        if self.tape.is_costly and not torch.compiler.is_compiling():
+            self.modes.start_tape()
+        return self._model_modes.train(original, *args, **kwargs)
 
     def _scaler_init(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

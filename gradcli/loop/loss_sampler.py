@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from gradcli.trace.tape import Tape
 from gradcli.trace.tracer import Tracer
 
 DENSITY = 100  # after n passes, every n / DENSITY-th is measured
+COSTLY_DENSITY = 20  # where a resting tape has to be woken for it
 MOST_NODES, MOST_LOSSES = 400, 64  # that are searched and measured, nearest the root first
 TOKEN_PASSES = 10  # in which labels are compared with the input tokens
 MOST_TARGETS = 16  # that are kept for losses of a single sample
@@ -43,8 +44,9 @@ class LossSampler:
     """Finds the losses in a pass's graph, and reads each when backward reaches it."""
 
     def __init__(self, tracer: Tracer, tape: Tape) -> None:
-        self._tracer = tracer
+        self._tracer, self._tape = tracer, tape
         self._passes = self._next = 0
+        self._uses_differences = False
         self._waiting: deque[_Pass] = deque(maxlen=DENSITY)
         self._differences: dict[int, tuple[Tensor, Tensor]] = {}
         self._tokens: deque[Tensor] = deque(maxlen=4)
@@ -56,6 +58,11 @@ class LossSampler:
     def restart(self) -> None:
         """Another model is trained from here on."""
         self._passes = self._next = 0
+
+    @property
+    def needs_the_tape(self) -> bool:
+        """Whether the next pass is measured, and has a loss that only its ops show."""
+        return self._uses_differences and self._passes >= self._next
 
     # What the graph does not save.
 
@@ -97,8 +104,10 @@ class LossSampler:
         if self._passes <= self._next:
             return
         # An odd stride meets each of two losses that take turns.
-        self._next += self._passes // DENSITY | 1
+        density = COSTLY_DENSITY if self._tape.is_costly and self._uses_differences else DENSITY
+        self._next += self._passes // density | 1
         differences, self._differences = self._differences, {}
+        self._uses_differences |= bool(differences)
         tokens, self._tokens = list(self._tokens), deque(maxlen=4)
         with self._tracer.guard:
             if len(roots) != 1 or roots[0].numel() != 1 or not readable(roots[0]):
@@ -129,8 +138,6 @@ class LossSampler:
         with self._tracer.guard, torch.no_grad(), private.autocast_off():
             if not readable(grad):
                 return
-            measure = shuffling.of_elements if call.function else shuffling.of_labels
-            figures = measure(call, grad, self._swap_target(key, call))
             matches: list[list[float]] = []
             for each in () if call.function else tokens:
                 if (shares := shuffling.token_matches(call, each)) is not None:
@@ -142,8 +149,13 @@ class LossSampler:
                 sample = LossSample(*known, *numbers)
                 sampled.samples.append(sample._replace(token_matches=matches))
 
+            def measure(prediction: Tensor, target: Tensor, weights: Tensor) -> None:
+                near = replace(call, prediction=prediction, target=target)
+                of = shuffling.of_elements if call.function else shuffling.of_labels
+                readings.add(of(near, weights, self._swap_target(key, near)), arrived)
+
             sampled.expected += 1
-            readings.add(figures, arrived)
+            readings.with_tensors([call.prediction, call.target, grad], measure)
 
     def _swap_target(self, key: Hashable, call: LossCall) -> Tensor | None:
         """Keep the target of a single sample, and return the one before it."""

@@ -352,6 +352,21 @@ class StepMachine:
             self.traces_next = True
             self._meter.begin_pass(traced=True)
 
+    def fast_update(self, optimizer: OptimizerInfo, rates: list[float]) -> bool:
+        """Return False unless this is the usual update after a pass on the fast path."""
+        is_usual = optimizer is self._last_optimizer and self._passes_since_update == 1
+        if not (is_usual and self.on_fast_path and self.phase is Phase.UPDATING):
+            return False
+        self._fast_path.emit(events.OptimizerPreStep(optimizer, rates))
+        return True
+
+    def leave_fast_update(self) -> None:
+        assert self._last_optimizer
+        self._passes_since_update = 0
+        self._stepped_since_backward.add(self._last_optimizer)
+        self._enter(Phase.STEPPED)
+        self._fast_path.emit(events.OptimizerPostStep(self._last_optimizer))
+
     def before_gradients_change(self) -> None:
         """They are about to be unscaled or clipped, and their figures are those from before."""
         if self.last_backward_measured:

@@ -29,9 +29,12 @@ from gradcli.loop.registry import Registry, TrackedParam, held_by
 from gradcli.loop.writes import last_write, only_constrains
 from gradcli.runtime import accelerator, callsites, private
 from gradcli.runtime.contents import read_has_nan, readable
+from gradcli.runtime.heap import release_free_pages
 from gradcli.runtime.stats import measure, unscaled
 from gradcli.trace.recorder import Recorder
 from gradcli.trace.tape import Tape
+
+LARGE_MODEL = 1 << 25  # elements
 
 
 class TensorMeter:
@@ -205,6 +208,9 @@ class TensorMeter:
         """Just before the pass, so that a gradient is seen even if a hook takes it away."""
         taken = self.measurer.taken
         if prepared:
+            on_cpu = (each.tensor for each in prepared.members if each.tensor.is_cpu)
+            if sum(math.prod(private.shape_of(each)) for each in on_cpu) > LARGE_MODEL:
+                release_free_pages()
             plain = (each for each in prepared.members if not each.param.sharded)
             taken.before_backward(((each.tensor, each.param) for each in plain), measured=True)
         elif taken.any_taken:
@@ -346,7 +352,7 @@ class TensorMeter:
         self.readings.fetch()
         held = self.registry.holdings(optimizer)
         for each in held.keys() & self._edited.keys():
-            self.movement.note_mask(each, held[each][0], self._edited[each])
+            self.movement.note_mask(held[each][0], self._edited[each])
         listed = [id(tensor) for tensor in held_by(optimizer)]
         twice = len(set(listed)) < len(listed)
         repeated = [e for e, (tensor, _) in held.items() if twice and listed.count(id(tensor)) > 1]

@@ -28,20 +28,33 @@ class Modes:
         self.dispatcher, self.tape, self.measurer = dispatcher, tape, measurer
         self.machine, self.recorder = dispatcher.machine, dispatcher.recorder
         self.taping = ExitStack()
+        self.tape_may_rest = True
         self._compiled_calls = 0  # that are running
         self._thread = threading.get_ident()
 
     def follow_machine(self) -> None:
         """Switch the tracer on or off, as the machine has chosen for the next forward pass."""
         wanted = self.machine.traces_next and self.dispatcher.active and not self._compiled_calls
-        if wanted != self.recorder.on and threading.get_ident() == self._thread:
+        if wanted != self.recorder.on and self._is_own_thread:
             self.recorder.switch(wanted)
 
     def start_tape(self) -> None:
         """Not before it is needed: a script's set-up would only be slowed, and its data kept."""
         wanted = not (self.tape.running or self._compiled_calls) and self.dispatcher.active
-        if wanted and threading.get_ident() == self._thread:
+        if wanted and self._is_own_thread:
             self.taping.enter_context(self.tape.recording())
+
+    def after_backward(self, is_ordinary: bool) -> None:
+        """In ordinary steps, the tape rests if the loop makes too many calls for it to be cheap."""
+        self.follow_machine()
+        if is_ordinary and self.tape_may_rest and self.tape.is_costly and self._is_own_thread:
+            self.taping.close()
+        else:
+            self.start_tape()
+
+    @property
+    def _is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def compile(self, original: Any, /, model: Any = None, **options: Any) -> Any:
         """Stand in for `torch.compile`."""

@@ -1,11 +1,12 @@
-"""How far one step moves each weight, from a copy that is taken before it."""
+"""How far one step moves each weight, from a copy or a sample that is taken before it."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,72 +19,92 @@ from gradcli.runtime.contents import read_fingerprint, readable
 from gradcli.runtime.identity import IdentityMap
 from gradcli.runtime.readings import Readings
 
-ALL_AT_ONCE = 1 << 25  # elements; the weights of a larger model take turns, a quarter at a time
-PIECE = 1 << 22
+ALL_AT_ONCE = 1 << 22  # elements; only so small a model on the CPU is copied whole
+SAMPLE = 1 << 14  # elements of each larger weight
+GOLDEN = (math.sqrt(5) - 1) / 2  # of the size, as a stride that spreads a sample evenly
+
+
+@dataclass
+class _Before:
+    """A weight's elements before the step, and the zeros of its gradient if that was edited."""
+
+    param: ParamInfo
+    shape: torch.Size
+    elements: Tensor
+    is_sample: bool
+    mask: tuple[Tensor, Tensor, Stack] | None = None  # at those elements, and how many in all
+    figures: dict[str, Any] = field(default_factory=dict)
 
 
 class Movement:
+    """Keeps enough of each weight to give its update ratio once the step is over."""
+
     def __init__(self, readings: Readings) -> None:
         self.readings = readings
-        self._copies: IdentityMap[Tensor, tuple[ParamInfo, Tensor]] = IdentityMap()
-        self._masks: dict[ParamInfo, tuple[Tensor, Stack]] = {}
-        self._had_their_turn: set[str] = set()
+        self._before: IdentityMap[Tensor, _Before] = IdentityMap()
 
     def copy(self, tensors: Mapping[ParamInfo, Tensor]) -> None:
         with private.unobserved():
             plain = {e: t for e, t in tensors.items() if readable(t) and t.layout is torch.strided}
-            room = max(ALL_AT_ONCE, sum(tensor.numel() for tensor in plain.values()) // 4)
-            plain = {each: tensor for each, tensor in plain.items() if tensor.numel() <= 2 * room}
-            if self._had_their_turn.issuperset(each.name for each in plain):
-                self._had_their_turn.clear()
-            for each in sorted(plain, key=lambda each: each.name in self._had_their_turn):
-                if plain[each].numel() <= room or not self._copies.items():
-                    room -= plain[each].numel()
-                    self._had_their_turn.add(each.name)
-                    self._copies[plain[each]] = each, plain[each].detach().clone()
+            is_small = sum(tensor.numel() for tensor in plain.values()) <= ALL_AT_ONCE
+            for param, tensor in plain.items():
+                is_sample = tensor.numel() > SAMPLE and not (is_small and tensor.is_cpu)
+                elements = _sample(tensor) if is_sample else tensor.detach().clone()
+                self._before[tensor] = _Before(param, tensor.shape, elements, is_sample)
 
-    def note_mask(self, param: ParamInfo, tensor: Tensor, stack: Stack) -> None:
+    def note_mask(self, tensor: Tensor, stack: Stack) -> None:
         """The script has edited this gradient, and an optimizer is about to take it."""
-        grad = tensor.grad if self._copies.get(tensor) else None
-        if grad is not None and grad.layout is torch.strided:
-            self._masks[param] = grad == 0, stack
+        before, grad = self._before.get(tensor), tensor.grad
+        if before and grad is not None and grad.layout is torch.strided:
+            mask = (_sample(grad) if before.is_sample else grad) == 0
+            before.mask = mask, grad.numel() - grad.count_nonzero(), stack
 
     def measure(self) -> WeightMovement:
         """It lets go of the copies."""
-        copies, self._copies = self._copies, IdentityMap()
-        masks, self._masks = self._masks, {}
-        sizes: dict[ParamInfo, list[float]] = defaultdict(list)
-        changes: dict[ParamInfo, list[float]] = defaultdict(list)
-        masked = {}
+        copies, self._before = self._before.items(), IdentityMap()
+        ratios: dict[ParamInfo, float] = {}
         with private.unobserved(), private.autocast_off():
-            for tensor, (each, old) in copies.items():
-                new = tensor.detach()
-                if (new.shape, new.device) != (old.shape, old.device) or not readable(tensor):
-                    continue
-                for before, after in zip(
-                    old.reshape(-1).split(PIECE), new.reshape(-1).split(PIECE)
-                ):
-                    self.readings.add(_norm(before), sizes[each].extend)
-                    self.readings.add(_norm(_wide(after) - _wide(before)), changes[each].extend)
-                if each in masks:
-                    masked[each] = self._read_mask(masks[each][0], new != old)
+            for tensor, before in copies:
+                is_alike = (tensor.shape, tensor.device) == (before.shape, before.elements.device)
+                if is_alike and readable(tensor):
+                    new = _sample(tensor) if before.is_sample else tensor.detach()
+                    read = partial(self._read_ratio, ratios, before.param)
+                    self.readings.with_tensors([before.elements, new], read)
+                    self._read_mask(before, new)
         self.readings.fetch()
-        ratios = {
-            each: math.hypot(*changes[each]) / size
-            for each, parts in sizes.items()
-            if (size := math.hypot(*parts))
+        masked = {
+            each.param: GradMask(each.mask[2], **each.figures)
+            for _, each in copies
+            if each.mask and each.figures
         }
-        return WeightMovement(
-            ratios, {each: GradMask(masks[each][1], **found) for each, found in masked.items()}
-        )
+        return WeightMovement(ratios, masked)
 
-    def _read_mask(self, mask: Tensor, changed: Tensor) -> dict[str, Any]:
+    def _read_ratio(
+        self, ratios: dict[ParamInfo, float], param: ParamInfo, old: Tensor, new: Tensor
+    ) -> None:
+        def arrived(norms: list[float]) -> None:
+            if norms[0]:
+                ratios[param] = norms[1] / norms[0]
+
+        self.readings.add(torch.stack([_norm(old), _norm(_wide(new) - _wide(old))]), arrived)
+
+    def _read_mask(self, before: _Before, new: Tensor) -> None:
         """The figures of a `GradMask`, which are there after the next fetch."""
-        found: dict[str, Any] = {}
+        if before.mask is None:
+            return
+        (mask, zeros, _), found = before.mask, before.figures
         read_fingerprint(self.readings, mask.int(), partial(found.__setitem__, "pattern"))
-        self.readings.add(mask.sum(), lambda n: found.update(zeros=int(n[0])))
-        self.readings.add((mask & changed).sum(), lambda n: found.update(moved=int(n[0])))
-        return found
+        self.readings.add(zeros, lambda n: found.update(zeros=int(n[0])))
+        moved = (mask & (new != before.elements)).sum()
+        self.readings.add(moved, lambda n: found.update(moved=int(n[0])))
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """`SAMPLE` elements from all over a tensor, at places that depend only on its size."""
+    size = tensor.numel()
+    stride = next(n for n in count(int(size * GOLDEN)) if math.gcd(n, size) == 1)
+    places = torch.arange(0, SAMPLE * stride, stride, device=tensor.device)
+    return tensor.detach().take(places.remainder(places.new_full((), size)))
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -108,11 +108,14 @@ class NormReader:
         """None if other parameters have gradients than in that ordinary pass."""
         if self.registry.outdated or call.roots[0].ndim:
             return None
-        tensors = [reference() for reference in self._fast_tensors]
-        grads = [t.grad if t is not None and t.is_leaf else None for t in tensors]
-        given = [grad for grad in grads if grad is not None]
-        if list(map(id, given)) != list(map(id, grads[: len(self._fast_params)])):
-            return None
+        given: list[Tensor] = []
+        for index, reference in enumerate(self._fast_tensors):
+            tensor = reference()
+            grad = tensor.grad if tensor is not None and tensor.is_leaf else None
+            if (grad is None) == (index < len(self._fast_params)):
+                return None
+            if grad is not None:
+                given.append(grad)
         loss: list[float] = []
         norms: list[float] = []
         read_norms(self.readings, given, norms)

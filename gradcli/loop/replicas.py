@@ -35,6 +35,7 @@ class _Wrapper:
         for parameter in wrapper.module.parameters():
             self.wanted[parameter] = parameter.requires_grad
             self.kinds[parameter] = parameter.dtype, parameter.device
+        self.weight: ParamInfo | None = None  # any one, which tells its model
         self.called: tuple[bool, Stack] | None = None  # since the last backward; True if to average
 
 
@@ -81,11 +82,12 @@ class DdpWatcher:
         """Whether the backward pass that is starting will average each wrapper's gradients."""
         for wrapper, known in self._wrappers.items():
             called, known.called = known.called, None
-            weights = list(filter(None, map(self.registry.params.get, wrapper.parameters())))
-            if weights and called:
-                yield events.GradSync(weights[0].model, None if called[0] else "no-sync", called[1])
-            elif weights and (stack := self._bypassed_at(wrapper, call)):
-                yield events.GradSync(weights[0].model, "bypass", stack)
+            weights = filter(None, map(self.registry.params.get, wrapper.parameters()))
+            weight = known.weight = known.weight or next(weights, None)
+            if weight and called:
+                yield events.GradSync(weight.model, None if called[0] else "no-sync", called[1])
+            elif weight and (stack := self._bypassed_at(wrapper, call)):
+                yield events.GradSync(weight.model, "bypass", stack)
 
     def _bypassed_at(self, wrapper: nn.Module, call: BackwardCall) -> Stack:
         """Where the pass uses a model whose wrapper was not called. Empty if it does not."""

@@ -19,7 +19,7 @@ from gradcli.loop.machine import Phase
 from gradcli.loop.meter import TensorMeter
 from gradcli.loop.modes import Modes
 from gradcli.loop.registry import held_by
-from gradcli.runtime import callsites, private
+from gradcli.runtime import accelerator, callsites, private
 
 
 class UpdateHooks:
@@ -31,7 +31,7 @@ class UpdateHooks:
         self.tracer = dispatcher.recorder.tracer
         self._running_steps = 0  # more than one in a wrapper's `step`, or in `super().step()`
         self._steps_begun = 0
-        self._in_scheduler = False
+        self._in_scheduler = self._is_fast = False
 
     # Optimizers.
 
@@ -55,9 +55,9 @@ class UpdateHooks:
                 self.meter.misuse.non_leaf_grad_needed(tensor, callsites.here())
 
     def zero_grad(self, original: Any, /, owner: Any, *args: Any, **kwargs: Any) -> None:
-        is_trainer = self.dispatcher.trainer.claim()
-        self.tape.paused(original, owner, *args, **kwargs)
         machine = self.machine
+        is_trainer = machine.on_fast_path or self.dispatcher.trainer.claim()
+        self.tape.paused(original, owner, *args, **kwargs)
         if is_trainer and machine.last_backward_measured and machine.phase is not Phase.BACKWARD:
             self.notify(self._cleared, owner)
 
@@ -72,13 +72,15 @@ class UpdateHooks:
             self.dispatcher.note_unseen_update()
             return None
         if self._running_steps and not private.inside_optimizer_step(sys._getframe(1)):
-            self._running_steps = 0  # a step that raised never said that it ended
+            self._running_steps, self._is_fast = 0, False  # a step that raised never ended
         self._running_steps += 1
         if self._running_steps > 1:
             return None
         self._steps_begun += 1
         self.machine.enter_update()
         self._mute(True)
+        if len(args) == 1 and not kwargs and self._is_fast_update(optimizer):
+            return None
         closure = kwargs.get("closure")
         if args[1:] and _takes_closure_first(optimizer):
             closure = args[1]
@@ -97,10 +99,22 @@ class UpdateHooks:
             return args, kwargs | {"closure": evaluate}
         return (args[0], evaluate, *args[2:]), kwargs
 
+    def _is_fast_update(self, optimizer: Optimizer) -> bool:
+        """On the fast path, only the learning rates are noted."""
+        info = self.meter.registry.optimizers.get(optimizer)
+        rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+        is_plain = not accelerator.is_capturing() and all(type(rate) is float for rate in rates)
+        self._is_fast = bool(info and is_plain and self.machine.fast_update(info, rates))
+        return self._is_fast
+
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.dispatcher.active and self._running_steps:
             self._running_steps -= 1
-            if not self._running_steps:
+            if self._is_fast and not self._running_steps:
+                self._is_fast = False
+                self.machine.leave_fast_update()
+                self._mute(False)
+            elif not self._running_steps:
                 self.notify(self.machine.leave_update, optimizer)
                 for listener in self.meter.on_update:
                     self.notify(listener, optimizer, True)
@@ -118,16 +132,19 @@ class UpdateHooks:
         self, original: Any, /, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         begun = self._steps_begun
-        result = original(scaler, optimizer, *args, **kwargs)
+        result = self.tape.paused(original, scaler, optimizer, *args, **kwargs)
         if begun == self._steps_begun:  # a skipped step fires no hook
             self._steps_begun += 1
             self.notify(self.machine.leave_update, optimizer, True)
         return result
 
+    def scaler_update(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.tape.paused(original, *args, **kwargs)
+
     def unscale(self, original: Any, /, scaler: Any, optimizer: Optimizer) -> None:
         if scaler.is_enabled():
             self.notify(self._before_change, held_by(optimizer))
-        original(scaler, optimizer)
+        self.tape.paused(original, scaler, optimizer)
         if scaler.is_enabled() and self.machine.last_backward_measured:
             self.notify(lambda: self.machine.emit(self.meter.unscaled(optimizer)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -52,9 +52,20 @@ def current_stream(device: torch.device) -> Any:
 
 def is_capturing() -> bool:
     """A graph is being captured, which any read by the host would end."""
-    return bool(kind()) and any(
-        getattr(each, "is_current_stream_capturing", bool)() for each in in_use()
-    )
+    for is_awake, captures in _capture_queries():  # noqa: SIM110  (it runs in every step)
+        if is_awake() and captures():
+            return True
+    return False
+
+
+@cache
+def _capture_queries() -> list[tuple[Callable[[], bool], Callable[[], bool]]]:
+    modules = _modules(kind()) if kind() else []
+    return [
+        (getattr(each, "is_initialized", lambda: True), each.is_current_stream_capturing)
+        for each in modules
+        if hasattr(each, "is_current_stream_capturing")
+    ]
 
 
 def trouble(error: BaseException) -> GradcliError | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy
@@ -40,8 +40,13 @@ def read_summary(
     closely: bool = False,
 ) -> None:
     """`then` is not called for a tensor that cannot be read. `closely` always gives `peaks`."""
-    if tensor is None or not readable(tensor):
-        return
+    if tensor is not None and readable(tensor):
+        readings.with_tensors([tensor], partial(_read_summary, readings, then, closely))
+
+
+def _read_summary(
+    readings: Readings, then: Callable[[TensorSummary], object], closely: bool, tensor: Tensor
+) -> None:
     size, peaks = tensor.numel(), list[list[float]]()
 
     def pool(figures: list[float]) -> None:
@@ -69,10 +74,14 @@ def read_summary(
 
 def _read_peaks(readings: Readings, tensor: Tensor, peaks: list[list[float]], most: int) -> None:
     if tensor.layout is torch.strided and tensor.is_floating_point() and tensor.numel():
-        magnitudes = tensor.detach().abs()[..., None]
+        data = tensor.detach()[..., None]
         for dim in range(min(tensor.dim(), 2)):
-            along = magnitudes.amax([other for other in range(tensor.dim() + 1) if other != dim])
-            readings.add(along if len(along) <= most else along[:1], peaks.append)
+            if data.shape[dim] > most:
+                peaks.append([0.0])
+                continue
+            others = [other for other in range(data.dim()) if other != dim]
+            peaks.append([])
+            readings.add(torch.linalg.vector_norm(data, math.inf, others), peaks[-1].extend)
 
 
 def _summary(data: Tensor, size: int) -> TensorSummary:
@@ -105,35 +114,55 @@ def read_total(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], o
 def read_norms(readings: Readings, tensors: list[Tensor], norms: list[float]) -> None:
     """Fills `norms`: to about 1e-4, in one reading that no NaN or Inf escapes. One may overflow."""
     norms[:] = [0.0] * len(tensors)
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
     for index, tensor in enumerate(tensors):
         if type(tensor) is not Tensor or tensor.layout is not torch.strided:
             tensor = stored(private.local_part(tensor))
-        if tensor.dtype is not torch.float32 or not tensor.is_cpu:
-            wide = torch.float32 if tensor.itemsize <= 2 else None
-            norm = torch.linalg.vector_norm(tensor, dtype=wide)
-            readings.add(norm, partial(norms.__setitem__, slice(index, index + 1)))
+        if not tensor.is_cpu or tensor.dtype is not torch.float32:
+            groups.setdefault((tensor.device, tensor.dtype), {})[index] = tensor
         elif tensor.numel() <= CPU_CHUNK:
             norms[index] = torch.linalg.vector_norm(tensor).item()
         else:  # `dot` takes a third of the time
-            norms[index] = math.sqrt(sum(p.dot(p).item() for p in flattened(tensor).split(1 << 20)))
+            pieces = flattened(tensor).split(1 << 20)
+            norms[index] = math.sqrt(sum(piece.dot(piece).item() for piece in pieces))
+    for (_, dtype), group in groups.items():  # one launch for all of them
+        wide = torch.float32 if dtype.itemsize <= 2 else None
+        found = private.foreach_norm(list(group.values()), wide)
+        readings.add(torch.stack(found), partial(_fill, norms, list(group)))
+
+
+def _fill(norms: list[float], places: list[int], found: list[float]) -> None:
+    for index, norm in zip(places, found):
+        norms[index] = norm
 
 
 def read_checksums(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
     """The norm, and two sums that move by about the norm of any change."""
-    flat = flattened(tensor.detach())
-    flat = flat if flat.itemsize > 2 else flat.float()
+    readings.with_tensors(
+        [tensor], lambda data: readings.add(_checksums(data.detach()), then), always=True
+    )
+
+
+def _checksums(tensor: Tensor) -> Tensor:
+    flat, wide = flattened(tensor), torch.promote_types(tensor.dtype, torch.float32).to_real()
     rows = len(flat) // SKETCH_WIDTH
-    sums = flat[: rows * SKETCH_WIDTH].view(rows, SKETCH_WIDTH).sum(0)
+    sums = flat[: rows * SKETCH_WIDTH].view(rows, SKETCH_WIDTH).sum(0, dtype=wide)
     sums[: len(flat) % SKETCH_WIDTH] += flat[rows * SKETCH_WIDTH :]
-    angles = torch.arange(SKETCH_WIDTH, device=flat.device, dtype=flat.dtype).square_()
+    norm = torch.linalg.vector_norm(flat, dim=0, keepdim=True, dtype=wide)
     with private.autocast_off():
-        figures = [torch.linalg.vector_norm(flat), sums @ angles.cos(), sums @ angles.sin()]
-    readings.add(torch.stack(figures), then)
+        return torch.cat([norm, _directions(flat.device, wide) @ sums])
+
+
+@cache
+def _directions(device: torch.device, dtype: torch.dtype) -> Tensor:
+    angles = torch.arange(SKETCH_WIDTH, device=device, dtype=dtype).square_()
+    return torch.stack([angles.cos(), angles.sin()])
 
 
 def read_has_nan(readings: Readings, tensor: Tensor, then: Callable[[list[Any]], object]) -> None:
     parts = [stored(part.detach()) for part in private.stored_parts(tensor)]
-    found = [p.isnan().any() for p in parts if private.has_memory(p) and not private.has_no_data(p)]
+    parts = [p for p in parts if private.has_memory(p) and not private.has_no_data(p)]
+    found = [piece.isnan().any() for part in parts for piece in flattened(part).split(PIECE)]
     if found:
         readings.add(torch.stack(found).any(), then)
 
@@ -146,8 +175,15 @@ def read_fingerprint(
     data = stored(max(parts, key=Tensor.numel).detach()) if parts else None
     if data is None or private.has_no_data(data):
         then(None)
-        return
-    flat = data.resolve_conj().contiguous().view(-1)
+    else:  # a tensor must get the same kind of fingerprint each time, however much is waiting
+        readings.with_tensors([data], partial(_read_fingerprint, readings, then), always=True)
+
+
+def _read_fingerprint(
+    readings: Readings, then: Callable[[int | None], object], data: Tensor
+) -> None:
+    flat = data.resolve_conj() if data.is_complex() else flattened(data)
+    flat = flat.contiguous().view(-1)
     if flat.is_cpu and not (flat[:256].any() or flat.any()):
         then(None)
     elif not flat.is_cpu:

@@ -246,6 +246,10 @@ class _Decomposing(TorchDispatchMode):
         return result
 
 
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
 def address(tensor: Tensor) -> int:
     """The same for all views of one memory."""
     return tensor.untyped_storage().data_ptr()

@@ -39,7 +39,12 @@ def read_stats(
     """No gradient is needed after this call, though its figures may come only with a fetch."""
     with private.unobserved(), torch.no_grad(), private.autocast_off():
         for key, grad in grads.items():
-            _read(readings, private.local_part(grad).detach(), partial(then, key), values)
+            part = private.local_part(grad).detach()
+            read = partial(_read, readings, then=partial(then, key), values=values)
+            if part.is_nested or private.has_no_data(part):
+                read(part)
+            else:
+                readings.with_tensors([part], read)
 
 
 def _read(

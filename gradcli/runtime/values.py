@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,6 +26,12 @@ def read_values(
     is_dense = readable(tensor) and tensor.layout is torch.strided
     if not is_dense or not tensor.numel() or tensor.is_complex() or private.in_transform():
         return
+    readings.with_tensors([tensor], partial(_read_values, readings, op, then))
+
+
+def _read_values(
+    readings: Readings, op: str, then: Callable[[ValueFigures], object], tensor: Tensor
+) -> None:
     data = torch.atleast_1d(tensor.detach())
     if not data.is_floating_point() or (data.itemsize < 4 and data.numel() <= LARGEST_COPY):
         data = data.float()

@@ -40,7 +40,10 @@ DEEPEST_DATA = 16  # ops in a row; a longer chain is a running total
 OLDEST = 4  # backward passes that an entry outlasts
 QUIET_CALLS = 3  # after so many without a random number, a module's random state is not kept
 MOST_WRITES = 20  # lines
+MANY_CALLS = 100  # in one pass; the tape is costly if they take more than a share of its time
+CALL_SECONDS, COSTLY_SHARE = 25e-6, 0.1
 SELECTS = ops.LOOKUPS | ops.JOINS | ops.RESHAPES | ops.KEEPS_NUMBERS | ops.COPIES
+_HELD_WHOLE = (Tensor, nn.Module)
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 
 
@@ -75,7 +78,7 @@ class TapeEntry:
     """An entry of the tape. A `Result` or a `Held` stands for each tensor among its arguments."""
 
     function: Any
-    args: Sequence[Any] = ()
+    args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     stack: Stack = ()
     needs: list[TapeEntry] = field(default_factory=list)
@@ -145,6 +148,7 @@ class _Op(NamedTuple):
 def _op(function: Any) -> _Op:
     name = ops.name_of(function)
     ignored = name in ops.METADATA | ops.ESCAPES | ops.PRINTS | ops.GRAD_USES | ops.HOOKS
+    ignored |= name == "__deepcopy__"  # whose memo holds all that has been copied
     draws = name in ops.RANDOM or any(word in name for word in ops.MAY_DRAW)
     return _Op(name, ignored, ops.writes_first_argument(name), draws)
 
@@ -176,6 +180,7 @@ class Tape(TorchFunctionMode):
         """Whether ops on data alone are entries too, so that a replay can blame one of them."""
         self.recent: deque[TapedPass] = deque()  # the latest passes, the running one included
         self.passes = 0
+        self.is_costly = False  # in the last pass that it has kept
         self.last_rewritten: set[int] = set()  # the `id` of each weight written before this pass
         self._rewritten: set[int] = set()
         self._recent_bytes = self._last_size = 0
@@ -201,10 +206,9 @@ class Tape(TorchFunctionMode):
             run = original.__get__(module)
             if self.around_evaluation and not (inner.training or torch.is_grad_enabled()):
                 run = partial(self.around_evaluation, inner, run)
-            output = self.whole(inner, run, args, kwargs)
-            if self.is_own_thread:
-                self.paused(self._tell, self.on_call, inner, args, output)
-            return output
+            if threading.get_ident() != self._thread:
+                return run(*args, **kwargs)
+            return self.paused(self._call_module, inner, run, args, kwargs)
 
         with private.module_calls_through(call_module):
             self.running, self.inside = True, False
@@ -214,12 +218,16 @@ class Tape(TorchFunctionMode):
             finally:
                 self.stop()
 
-    def _tell(self, listeners: list[Callable[..., None]], *happened: Any) -> None:
+    def _call_module(
+        self, module: nn.Module, run: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        output = self._whole(module, run, args, kwargs)
         try:
-            for listener in listeners:
-                listener(*happened)
+            for listener in self.on_call:
+                listener(module, args, output)
         except Exception as error:
             self.tracer.guard.note(error)
+        return output
 
     @property
     def is_own_thread(self) -> bool:
@@ -230,6 +238,7 @@ class Tape(TorchFunctionMode):
         self.running, self.inside = False, True
         self._made.clear()
         self.recent.clear()
+        self._recent_bytes = 0
         self.written.clear()
         self._earlier_state = {}
 
@@ -249,8 +258,9 @@ class Tape(TorchFunctionMode):
             return run(*args, **kwargs)
         finally:
             self.inside = not self.running
-            if placed:
-                self.place(True)
+            if placed and self.running and not self.placed:
+                self.placed = True
+                private.place_mode(self, True)
 
     def whole(self, function: Any, run: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call `run`, and keep it as one call of `function`."""
@@ -406,31 +416,28 @@ class Tape(TorchFunctionMode):
     def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> TapeEntry | None:
         """None where it has arguments that cannot be kept."""
         self._order += 1
-        call = TapeEntry(function, (), {}, (), [], None, None, self._order, self.passes)
+        call = TapeEntry(function, [], {}, (), [], None, None, self._order, self.passes)
 
-        def operand(item: Any) -> Held | Result:
-            if (entry := self._made.get(id(item))) is None:
-                return self._hold(call, item)
+        try:
+            for item in args:
+                call.args.append(item if type(item) in _PLAIN else self._noted(call, item))
+            for key, item in kwargs.items():
+                call.kwargs[key] = item if type(item) in _PLAIN else self._noted(call, item)
+        except Exception:  # a container of the user's own that refuses a copy
+            return None
+        call.stack, call.autocast = callsites.locate()[0], private.autocast_dtypes()
+        return None if private.in_transform() else call
+
+    def _noted(self, call: TapeEntry, item: Any) -> Any:
+        """What an entry keeps in the place of an argument."""
+        if (entry := self._made.get(id(item))) is not None:
             needed = entry[1].call
             call.needs.append(needed)
             call.born, call.depth = min(call.born, needed.born), max(call.depth, needed.depth + 1)
             return entry[1]
-
-        def noted(item: Any) -> Any:
-            owner = item.__self__ if type(item) is MethodType else item
-            if isinstance(owner, Tensor | nn.Module):
-                return operand(item)
-            return pytree.mapped(operand, item)
-
-        try:
-            call.args = [item if type(item) in _PLAIN else noted(item) for item in args]
-            call.kwargs = dict(kwargs)
-            for key in () if _PLAIN.issuperset(map(type, kwargs.values())) else kwargs:
-                call.kwargs[key] = noted(kwargs[key])
-        except Exception:  # a container of the user's own that refuses a copy
-            return None
-        call.stack, call.autocast = callsites.here(), private.autocast_dtypes()
-        return None if private.in_transform() else call
+        if isinstance(item.__self__ if type(item) is MethodType else item, _HELD_WHOLE):
+            return self._hold(call, item)
+        return pytree.mapped(partial(self._noted, call), item)
 
     def _hold(self, call: TapeEntry, target: Any) -> Held:
         is_data = isinstance(target, Tensor) and not isinstance(target, nn.Parameter)
@@ -463,17 +470,22 @@ class Tape(TorchFunctionMode):
         return taped
 
     def finish(self, taped: TapedPass) -> None:
-        """Let go of what a pass holds, now that its gradients have been looked at."""
+        """Let go of what a pass holds, now that its gradients have been looked at.
+
+        No mode may be active.
+        """
         calls = [call for call in calls_behind(taped.roots) if not call.released]
-        with private.unobserved():
+        is_slow = len(calls) * CALL_SECONDS > COSTLY_SHARE * taped.seconds
+        self.is_costly = len(calls) >= MANY_CALLS and is_slow
+        if taped.grad_outputs:
             taped.size = sum(seed.numel() * seed.element_size() for seed in taped.grad_outputs)
-            for call in calls:
-                taped.size += call.size + (RANDOM_STATE_BYTES if call.random else CALL_BYTES)
-            for call in calls:
-                for held in call.held:
-                    self._release(held, keeps_data=taped.size <= KEPT_BYTES)
-                call.released = True
             taped.grad_outputs = [seed.detach() for seed in taped.grad_outputs]
+        for call in calls:
+            taped.size += call.size + (RANDOM_STATE_BYTES if call.random else CALL_BYTES)
+        for call in calls:
+            for held in call.held:
+                self._release(held, keeps_data=taped.size <= KEPT_BYTES)
+            call.released = True
         taped.earlier_state = {}
         self._recent_bytes, self._last_size = self._recent_bytes + taped.size, taped.size
         while self.recent and (self._recent_bytes > KEPT_BYTES or len(self.recent) > KEPT_PASSES):

@@ -79,6 +79,8 @@ class Tracer(TorchFunctionMode):
             name = self._names[func] = ops.name_of(func)
         if name in ops.DROP_ARGUMENTS:
             kwargs = with_dropped_arguments(func, args, kwargs or {})
+        if name == "__deepcopy__" and not args[0].requires_grad:  # as of a model's buffers
+            return func(*args, **(kwargs or {}))
         if self.on_backward and not self.exhausted:
             return self._in_backward(name, func, args, kwargs or {})
         if name in ops.METADATA or self.muted or self.exhausted or private.jit_is_tracing():
@@ -162,6 +164,8 @@ class Tracer(TorchFunctionMode):
             if id(tensor) not in map(id, operands):  # as `.to()` may return
                 self.produce(name, tensor, sources, stack)
 
+        if name == "__deepcopy__":  # its memo holds all that has been copied
+            args = args[:1]
         if kwargs or len(args) != len(operands):
             arguments = (
                 tuple(map(plain, args)),

@@ -172,7 +172,7 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
 _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
 _kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
-_ALSO = ("copy_", "convolution", "convolution_backward")
+_ALSO = ("copy_", "convolution", "convolution_backward", "_foreach_norm.Scalar")  # as under CUDA
 for _name in torch._C._dispatch_get_all_op_names():
     _base, _, _overload = _name.removeprefix("aten::").partition(".")
     _has = torch._C._dispatch_has_kernel_for_dispatch_key

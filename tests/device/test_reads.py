@@ -1,5 +1,8 @@
 """How often gradcli waits for the device, and what it does when it must not."""
 
+import re
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -180,3 +183,51 @@ def test_the_device_is_not_read_after_a_signal(sim):
     sim.reads.clear()
     training.end(Ending(interruption="it was ended by SIGTERM", by_signal=True))
     assert sim.reads == [] and training.timeline.step_count == 1
+
+
+def test_the_launches_of_a_step(sim, monkeypatch):
+    """An ordinary step takes ten more at most, and a traced one ten times as many."""
+    launches, run = [], sim._run
+
+    def counted(op, *args, **kwargs):
+        launches.extend([op] * ("empty" not in op.name()))
+        return run(op, *args, **kwargs)
+
+    def steps(number):
+        for _ in range(number):
+            launches.clear()
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), x).backward()
+            optimizer.step()
+            yield len(launches)
+
+    monkeypatch.setattr(sim, "_run", counted)
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 3)
+    blocks = (layer for _ in range(10) for layer in (nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()))
+    model, x = nn.Sequential(*blocks).to("sim"), torch.randn(4, 8).to("sim")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+    alone = max(steps(2))
+    with api.record(model):
+        recorded = list(steps(10))
+    assert 2 * alone < max(recorded[:4]) <= 10 * alone
+    assert alone < max(recorded[6:]) <= alone + 10
+
+
+def test_no_whole_weight_or_activation_is_copied(sim, monkeypatch):
+    sizes, run = [0], sim._run
+
+    def measured(op, *args, **kwargs):
+        result = run(op, *args, **kwargs)
+        caller = sys._getframe(2).f_code.co_filename
+        if isinstance(result, torch.Tensor) and re.search("gradcli/(runtime|loop)/", caller):
+            with torch._C.DisableTorchFunction():
+                sizes.append(result.numel())
+        return result
+
+    monkeypatch.setattr(sim, "_run", measured)
+    model, x = nn.Linear(1024, 8192).to("sim"), torch.randn(1024, 1024).to("sim")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+    with api.record(model):
+        model(x).square().mean().backward()
+        optimizer.step()
+    assert 0 < max(sizes) < model.weight.numel()

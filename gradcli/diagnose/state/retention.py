@@ -15,6 +15,10 @@ class RetentionLog:
         self._has_found = False
 
     @property
+    def is_growing(self) -> bool:
+        return self._growth > 1
+
+    @property
     def wants_search(self) -> bool:
         return self._growth == RETAINED_GROWTH_STEPS and not self._has_found
 
