@@ -17,7 +17,9 @@ class GradcliError(Exception):
         self.details = list(details)
 
     def __str__(self) -> str:
-        return "\n".join([self.message, *self.details, *([f"help: {self.help}"] * bool(self.help))])
+        return "\n".join(
+            [self.message, *self.details, *([f"help: {self.help}"] if self.help else [])]
+        )
 
     def at(self, where: str) -> GradcliError:
         """The same error, prefixed with the flag or line that caused it."""

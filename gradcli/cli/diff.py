@@ -155,7 +155,7 @@ def _of_models(
     # B is given A's inputs, so it needs none of its own.
     b = replace(versus.applied_to(b), inputs=a.inputs, batch=a.batch, seed=a.seed)
     with working() as progress:
-        preload("torch", *["torchvision"] * ("vision" in (a.source, b.source)))
+        preload("torch", *(["torchvision"] if "vision" in (a.source, b.source) else []))
         from gradcli.drive.comparing import Request, diff_specs
 
         return diff_specs(a, b, Request(versus, rtol, atol), progress)

@@ -125,7 +125,7 @@ def run_spec(
 ) -> Report:
     with working() as progress:
         progress("starting torch")
-        preload("torch", *["torchvision"] * (spec.source == "vision"))
+        preload("torch", *(["torchvision"] if spec.source == "vision" else []))
         from gradcli.drive.debugger import debug_first_error
         from gradcli.drive.inspection import inspect_spec
         from gradcli.trace.frames import FrameKeeper

@@ -63,6 +63,8 @@ Live = Annotated[bool, switch("--live", "Run again whenever the source or the sp
 
 @dataclass
 class ModelOptions:
+    """The flags that say which model to load, and what to give it."""
+
     spec: Annotated[Path | None, option("FILE", "A YAML spec. Flags override it.")] = None
     arg: Annotated[
         list[str] | None, option("KEY=VALUE", "An argument for the model. Repeatable.")
@@ -113,6 +115,8 @@ class ModelOptions:
 
 @dataclass
 class LossOptions:
+    """The flags for the loss, and for the optimizer of `--steps`."""
+
     loss: Annotated[
         str | None,
         option(
@@ -133,6 +137,8 @@ class LossOptions:
 
 @dataclass
 class WatchOptions:
+    """The flags that say what to look at, and what to expect or allow."""
+
     watch: Annotated[
         list[str] | None,
         option("NAME", "A variable, FILE.py:LINE, module, input or output. Repeatable."),

@@ -23,6 +23,8 @@ from gradcli.report.model import FAILING, Report
 
 @dataclass
 class Destination:
+    """The flags that say in which format a result is printed, and where it is saved."""
+
     format: Annotated[str, option("FORMAT", f"{', '.join(FORMATS)}.")] = "table"
     out: Annotated[
         list[Path] | None, option("FILE", "Also write the form that the suffix names. Repeatable.")
@@ -71,6 +73,8 @@ class Destination:
 
 @dataclass
 class Rows:
+    """The flags that choose and order the rows of a table."""
+
     filter: Annotated[
         list[str] | None, option("GLOB", "Show only these parameters. Repeatable.")
     ] = None

@@ -155,7 +155,8 @@ def _within_step(trace: Trace, named: Mapping[str, ParamHistory], step: OpenStep
 def explain_again(trace: Trace, named: Mapping[str, ParamHistory]) -> None:
     """Let a later, traced pass name the causes that were out of sight."""
     for cause in diagnose(Flow(trace)):
-        for name in cause.subjects if _is_per_parameter(cause) and cause.severity != "info" else ():
-            span = named[name].spans[-1] if name in named and named[name].spans else None
-            if span and span.cause and span.cause.code in ("no-gradient", "zero-gradient"):
-                span.cause = cause
+        if _is_per_parameter(cause) and cause.severity != "info":
+            for name in cause.subjects:
+                span = named[name].spans[-1] if name in named and named[name].spans else None
+                if span and span.cause and span.cause.code in ("no-gradient", "zero-gradient"):
+                    span.cause = cause

@@ -13,6 +13,8 @@ from gradcli.report.model import Severity
 
 
 class Op(NamedTuple):
+    """An op in a cause's evidence, with the class of the torch module that ran it."""
+
     name: str
     module: str = ""  # the class of the torch layer that ran it
 
@@ -23,6 +25,8 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True)
 class Cause:
+    """A finding before it is put into words: its code, its reasons and their evidence."""
+
     code: str
     reasons: tuple[str, ...]  # entries of reasons.yaml, the main one first
     stack: Stack

@@ -281,7 +281,8 @@ class Timeline:
                 history.first_built = earlier.first.step if first is None else first
             history.supplants = earlier.supplants or held
             history.data = earlier.data and not param.optimizers
-            self.retired.extend([earlier] * (earlier.passes > 1))
+            if earlier.passes > 1:
+                self.retired.append(earlier)
         return history
 
     def _add(self, optimizer: OptimizerInfo) -> None:
@@ -306,8 +307,9 @@ class Timeline:
             self.faults.stayed_finite(self.step.number)
         if event.idle is not None:
             self.missing_grad_streaks.see(event.idle, self.step.number)
-        for history in self._known(event.revived) if event.revived else ():
-            history.note(self.step.number, "ok", None)
+        if event.revived:
+            for history in self._known(event.revived):
+                history.note(self.step.number, "ok", None)
 
     def _forget_gradients(self) -> None:
         self._last_pass_measured = False
@@ -363,8 +365,9 @@ class Timeline:
     def _clip(self, event: events.GradClip, histories: list[ParamHistory]) -> None:
         if not self.step.overflowed:
             self.clips.clipped(event, histories, self.step.number)
-        for history in histories if event.changed else ():
-            history.rewritten |= bool(history.pending)
+        if event.changed:
+            for history in histories:
+                history.rewritten |= bool(history.pending)
 
     def _rewrite(self, event: events.GradModified) -> None:
         for history in self._known(event.parameters):

@@ -27,6 +27,8 @@ def op_text(op: str) -> str:
 
 
 class _Formatter(string.Formatter):
+    """A formatter that knows ops, shapes, lists of names and counts of parameters."""
+
     def format_field(self, value: Any, format_spec: str) -> str:
         match value, format_spec:
             case Op(name, module), _:

@@ -50,6 +50,8 @@ KINKS = (
 
 @dataclass
 class Request:
+    """The settings and the tolerances of a comparison of two models."""
+
     versus: Versus
     rtol: float | None
     atol: float | None
@@ -127,7 +129,8 @@ def _given_weights(
     for name, source, target in paired_buffers(a.job.model, b.job.model):
         made = a.recorder.tracer.known.get(source)
         learnt = "running_" in name or a.job.spec.weights or made is None or made.random
-        given += [(source, target)] * bool(learnt)
+        if learnt:
+            given.append((source, target))
     sources = {id(target): source for source, target in given}
     pairs_of_data = []
     for tensor in (*b.job.model.parameters(), *b.job.model.buffers()):
@@ -158,7 +161,8 @@ class _Pair:
                 compared_again = self.compare(a, b)
                 if a.rates and sorted(a.rates * self.sides[1].versus.accumulate) == sorted(b.rates):
                     first, self.without_dropout = compared_again, True
-                    first[0].differences += [OTHER_DRAWS] * (not first[0].differs)
+                    if not first[0].differs:
+                        first[0].differences.append(OTHER_DRAWS)
             if first[0].differs and not (
                 first[0].outputs_differ or first[0].factor or self.without_dropout
             ):

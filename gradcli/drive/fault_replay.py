@@ -31,6 +31,8 @@ REFERENCE_STEPS = 5  # after a spike, in which to look for an ordinary pass if n
 
 @dataclass
 class _Spike:
+    """A step that was captured for its spike, with an ordinary pass to compare it with."""
+
     captured: CapturedStep
     norm: float  # of the step's gradient
     has_reference: bool

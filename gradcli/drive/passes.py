@@ -33,6 +33,8 @@ WANTS_THE_CPU = r"(?i)should be a .*CPU .*tensor|tensor_indices_or_sections to b
 
 
 class Passes:
+    """The forward and backward passes of a loaded model, traced or not."""
+
     def __init__(self, job: Job, recorder: Recorder, keep_gradients: bool) -> None:
         self.job = job
         self.recorder = recorder
@@ -108,9 +110,10 @@ class Passes:
         return accelerator.without_cudnn()
 
     def _unscale(self) -> None:
-        for entry in self.entries if self.scale != 1 else ():
-            if entry.tensor.grad is not None:
-                entry.tensor.grad /= self.scale
+        if self.scale != 1:
+            for entry in self.entries:
+                if entry.tensor.grad is not None:
+                    entry.tensor.grad /= self.scale
 
     def clear(self, batch: Batch) -> None:
         for tensor in (
@@ -262,8 +265,9 @@ class Passes:
         large = [tensor for tensor in sized if tensor.requires_grad and tensor.numel() >= LARGE]
         worthwhile = sum(tensor.numel() for tensor in large) >= MANY
         with ExitStack() as hooks:
-            for tensor in large if final and worthwhile and not self.keep_gradients else ():
-                hooks.callback(tensor.register_post_accumulate_grad_hook(arrived).remove)
+            if final and worthwhile and not self.keep_gradients:
+                for tensor in large:
+                    hooks.callback(tensor.register_post_accumulate_grad_hook(arrived).remove)
             yield
 
     def _unregistered(self) -> list[NamedTensor]:

@@ -212,7 +212,8 @@ class _Writer:
             return {"property": ops.name_of(value)}
         own = str(getattr(value, "__module__", "")), getattr(value, "__qualname__", "")
         if own[0] in MAIN and "<" not in own[1]:
-            self._own_code += [value] * (value not in self._own_code)
+            if value not in self._own_code:
+                self._own_code.append(value)
             return {"code": own}
         # The function of an operator such as `**` bears the name of another.
         methods = [
@@ -246,8 +247,9 @@ def _names_in(thing: Any) -> Iterator[str]:
     """The global names that a class or a function may read."""
     if isinstance(thing, type):
         for kind in thing.__mro__:
-            for each in vars(kind).values() if kind.__module__ in MAIN else ():
-                yield from _names_in(getattr(each, "__func__", getattr(each, "fget", each)))
+            if kind.__module__ in MAIN:
+                for each in vars(kind).values():
+                    yield from _names_in(getattr(each, "__func__", getattr(each, "fget", each)))
     elif isinstance(thing, FunctionType):
         yield from _names_in(inspect.unwrap(thing).__code__)
     elif isinstance(thing, CodeType):

@@ -43,10 +43,12 @@ class PassResult:
 
 
 class Variant:
+    """One side of a comparison: a loaded model with the settings of `--vs`."""
+
     def __init__(self, job: Job, recorder: Recorder, versus: Versus) -> None:
         self.job, self.recorder, self.versus = job, recorder, versus
         self.passes = Passes(job, recorder, keep_gradients=True)
-        self.label = job.description + f", with {versus}" * bool(str(versus))
+        self.label = job.description + (f", with {versus}" if str(versus) else "")
         self.notes: list[str] = []
         training = (
             m for m in job.model.modules() if m.training and "BatchNorm" in type(m).__name__

@@ -18,6 +18,8 @@ MOST_ON_DEVICE = 1 << 28  # elements, over all terms; more wait in main memory
 
 
 class TermGradient(NamedTuple):
+    """The norm of one term's gradient at each parameter, and its cosine with the others'."""
+
     norms: dict[str, float]  # by parameter
     cosine: float | None  # against the sum of the other terms' gradients
 

@@ -133,6 +133,8 @@ def save_trace(path: Path, trace: Trace, fingerprints: Fingerprints) -> None:
     ]
 
     class Pickler(pickle.Pickler):
+        """A pickler that saves a value as its position."""
+
         def persistent_id(self, item: object) -> int | None:
             return index[item] if isinstance(item, Value) else None
 
@@ -151,6 +153,8 @@ def _with_sources(trace: Trace) -> dict[Value, None]:
 
 def load_trace(path: Path) -> tuple[Trace, Fingerprints]:
     class Unpickler(pickle.Unpickler):
+        """An unpickler that finds a value by its position."""
+
         def persistent_load(self, number: int) -> Value:
             return values[number]  # type: ignore[no-any-return]
 

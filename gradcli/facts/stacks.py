@@ -16,6 +16,8 @@ _base_folders: list[str] = []
 
 
 class Frame(NamedTuple):
+    """A line of source on a stack. `library` is True in an installed package."""
+
     file: str
     line: int
     function: str = ""

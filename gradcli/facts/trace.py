@@ -75,6 +75,8 @@ NO_ARGUMENTS: Arguments = ((), {})
 
 
 class ModuleCall(NamedTuple):
+    """The call of a module that has returned a value."""
+
     path: str
     part: str  # of its output, as `[0]` or `.logits`
     arguments: tuple[Value, ...]
@@ -179,6 +181,8 @@ class Node:
 
 @dataclass(eq=False)
 class Parameter:
+    """A parameter in one pass: its figures, and its value in the trace."""
+
     row: ParameterRow
     value: Value | None  # None if no traced op has touched it
     homes: list[tuple[str, Stack]] = field(default_factory=list)
@@ -204,6 +208,8 @@ class UnregisteredTensor:
 
 @dataclass(eq=False)
 class Watched:
+    """A tensor that `--watch` or `--activations` has asked for, with its figures."""
+
     name: str
     kind: str  # variable, line, module, input or output
     stack: Stack
@@ -326,6 +332,8 @@ class Fingerprint(NamedTuple):
 
 @dataclass
 class Fingerprints:
+    """The fingerprints of all the values and gradients of one pass."""
+
     values: dict[Value, Fingerprint] = field(default_factory=dict)
     gradients: dict[Value, Fingerprint] = field(default_factory=dict)
     insides: list[Fingerprint] = field(
@@ -336,6 +344,8 @@ class Fingerprints:
 
 @dataclass
 class Trace:
+    """The record of one backward pass and its forward passes, which the rules read."""
+
     values: list[Value]  # in order of creation; empty if the forward pass was not traced
     start: int  # the time at which the earliest of its forward passes began
     roots: list[Value]  # what backward started from

@@ -145,9 +145,10 @@ class Children:
 
     def dismiss_daemons(self) -> None:
         """Python terminates them at exit, without going through `Process.terminate`."""
-        for process in self._started if self.family else ():
-            if getattr(process, "daemon", False) and _is_running(process) and self.family:
-                FolderStore(self.family.folder).claim(f"{process.pid}.{DISMISSED}")
+        if self.family:
+            for process in self._started:
+                if getattr(process, "daemon", False) and _is_running(process) and self.family:
+                    FolderStore(self.family.folder).claim(f"{process.pid}.{DISMISSED}")
 
     def _note(self, process: Any) -> None:
         self._started = [*filter(_is_running, self._started), process]

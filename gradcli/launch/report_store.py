@@ -20,6 +20,8 @@ from gradcli.report.disk import write_text
 
 
 class FolderStore:
+    """A store of reports in a folder, which can also tell whether a process is alive."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._sign_of_life: IO[str] | None = None

@@ -61,9 +61,10 @@ class Script:
 def _top_module(name: str) -> str:
     """A file of the package that holds a module, without importing anything."""
     top = name.partition(".")[0]
-    for path in (Path(top, "__init__.py"), Path(f"{top}.py")) if top else ():
-        if path.parent.is_dir() if path.parent.name else path.exists():
-            return os.path.abspath(path)
+    if top:
+        for path in (Path(top, "__init__.py"), Path(f"{top}.py")):
+            if path.parent.is_dir() if path.parent.name else path.exists():
+                return os.path.abspath(path)
     if spec := top and importlib.util.find_spec(top):
         return spec.origin or os.path.join(
             next(iter(spec.submodule_search_locations or ""), ""), ""
@@ -99,6 +100,8 @@ def _instruction(error: BaseException, frame: Any) -> int:
 
 
 class _AfterImport:
+    """An import hook that calls a function once a module has been imported."""
+
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self.name, self.action = name, action
         self.searching = False

@@ -30,6 +30,8 @@ TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
 @dataclass
 class Batch:
+    """The arguments of one call of a model, and the target of its loss."""
+
     args: list[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     target: Any = None

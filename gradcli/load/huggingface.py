@@ -52,9 +52,8 @@ def load(spec: Spec) -> Subject:
             factory = partial(kind.from_config, **remote) if hasattr(kind, "from_config") else kind
             config.dtype = torch.float32
             model = build(spec, lambda: factory(config), name, {}).to(dtype)
-            notes += ["the folder holds no weights, so they are random"] * (
-                spec.device != "meta" and not spec.weights
-            )
+            if spec.device != "meta" and not spec.weights:
+                notes.append("the folder holds no weights, so they are random")
         else:
             seed_everything(spec.seed)
             model = kind.from_pretrained(base, config=config, dtype=dtype, **remote)

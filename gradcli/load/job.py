@@ -26,6 +26,8 @@ from gradcli.spec.model import Spec
 
 @dataclass
 class Job:
+    """A model that is ready to run, with its batches, its loss and its device."""
+
     spec: Spec
     model: nn.Module
     batches: Iterator[Batch]

@@ -11,6 +11,8 @@ from gradcli.spec.model import Spec
 
 
 class TrainingStep(nn.Module):
+    """A wrapper whose `forward` runs the `training_step` of a LightningModule."""
+
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.module = module

@@ -33,6 +33,8 @@ CRITERIA: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass
 class Objective:
+    """The tensors that backward starts from, with a description of the loss."""
+
     roots: list[Tensor]
     description: str
     vectors: list[Tensor] | None = None  # of a vector-Jacobian product, which has no loss
@@ -43,6 +45,8 @@ class Objective:
 
 @dataclass
 class Loss:
+    """The loss that a spec asks for, as a function from a model's output to an `Objective`."""
+
     spec: Spec
     function: Callable[..., Any] | None = None
     vector: Any = None
@@ -174,7 +178,7 @@ def _custom(function: Callable[..., Any], name: str, output: Any, target: Any) -
     if not with_target and not accepts(output):
         raise GradcliError(
             f"the loss `{name}` takes more than the output"
-            + ", and no target is given" * (target is None),
+            + (", and no target is given" if target is None else ""),
             "a loss takes (output), (output, target) or (output, batch); "
             "pass a target with --target SHAPE",
         )

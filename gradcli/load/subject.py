@@ -22,6 +22,8 @@ Arguments = tuple[list[Any], dict[str, Any]]
 
 @dataclass
 class Subject:
+    """A model as its source has loaded it, with what that source knows of its inputs."""
+
     model: nn.Module
     description: str
     inputs: Inputs | None = None  # used where the spec gives none

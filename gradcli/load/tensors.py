@@ -25,6 +25,8 @@ def generator(seed: int, purpose: str) -> torch.Generator:
 
 
 class Maker:
+    """The maker of the tensors that a spec describes, from one seeded generator."""
+
     def __init__(self, seed: int, purpose: str, device: torch.device) -> None:
         self.generator = generator(seed, purpose)
         self.device = device

@@ -56,7 +56,7 @@ def load_weights(model: nn.Module, file: str) -> list[str]:
         model.load_state_dict(state, strict=False)
     if others := [p[1:] for p, other in fits if p != chosen and other.keys() == state.keys()]:
         return [f"{file} also holds {listing(others)}; only `{chosen[1:]}` was loaded"]
-    return [f"of {file}, only `{chosen[1:]}` was loaded"] * chosen.endswith(PART)
+    return [f"of {file}, only `{chosen[1:]}` was loaded"] if chosen.endswith(PART) else []
 
 
 def _state_dicts(
@@ -68,11 +68,15 @@ def _state_dicts(
         ):
             yield path, data
             prefixes = dict.fromkeys(key.partition(".")[0] for key in data)
-            for prefix in prefixes if len(prefixes) > 1 else ():
-                inner = {k.partition(".")[2]: data[k] for k in data if k.startswith(f"{prefix}.")}
-                yield f"{path}.{prefix}{PART}", inner
-        for key, value in data.items() if depth < 3 else ():
-            yield from _state_dicts(value, f"{path}.{key}", depth + 1)
+            if len(prefixes) > 1:
+                for prefix in prefixes:
+                    inner = {
+                        k.partition(".")[2]: data[k] for k in data if k.startswith(f"{prefix}.")
+                    }
+                    yield f"{path}.{prefix}{PART}", inner
+        if depth < 3:
+            for key, value in data.items():
+                yield from _state_dicts(value, f"{path}.{key}", depth + 1)
 
 
 def _renamed(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:

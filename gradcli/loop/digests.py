@@ -117,8 +117,11 @@ def _data_digest(data: Tensor) -> DataDigest:
 def dtypes_of(taped: TapedPass | None, weights: Mapping[str, Tensor]) -> set[str]:
     """Those that a pass has computed in."""
     found = {pytree.dtype_name(each) for each in weights.values()}
-    for call in calls_behind(taped.roots) if taped else ():
-        found.update(str(each).removeprefix("torch.") for each in (call.autocast or {}).values())
+    if taped:
+        for call in calls_behind(taped.roots):
+            found.update(
+                str(each).removeprefix("torch.") for each in (call.autocast or {}).values()
+            )
     return found
 
 
@@ -152,9 +155,10 @@ def state_of(
     tensors, numbers = {}, {}
     for name, tensor in held.items():
         state = optimizer.state.get(tensor)
-        for key, value in state.items() if isinstance(state, dict) else ():
-            if isinstance(value, Tensor):
-                tensors[name, str(key)] = value
-            elif isinstance(value, int | float):
-                numbers[name, str(key)] = numpy.array([value], "float32")
+        if isinstance(state, dict):
+            for key, value in state.items():
+                if isinstance(value, Tensor):
+                    tensors[name, str(key)] = value
+                elif isinstance(value, int | float):
+                    numbers[name, str(key)] = numpy.array([value], "float32")
     return samples(tensors, count) | numbers

@@ -50,8 +50,9 @@ class Dispatcher:
         """Patch a method in every subclass that has its own, as FSDP's GradScaler has."""
         if name in vars(owner):
             self.patch(owner, name, handler)
-        for subclass in owner.__subclasses__() if inspect.isclass(owner) else ():
-            self.patch_overrides(subclass, name, handler)
+        if inspect.isclass(owner):
+            for subclass in owner.__subclasses__():
+                self.patch_overrides(subclass, name, handler)
 
     def _wrap(self, original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
         @functools.wraps(original)

@@ -166,7 +166,9 @@ class Measurer:
     def _seeds_itself(self, root: Tensor, seed: Tensor) -> bool:
         """Not a vector of residuals, for which that gives the gradient of its squared norm."""
         value, given = map(self.recorder.tracer.known.get, (root, seed))
-        copies = reach(filter(None, [given]), lambda v: v.sources[:1] * (v.kind in SAME_NUMBERS))
+        copies = reach(
+            filter(None, [given]), lambda v: v.sources[:1] if v.kind in SAME_NUMBERS else ()
+        )
         is_loss = root.numel() == 1 or bool(value and value.kind in ops.LOSSES)
         return is_loss and (seed is root or value in copies)
 

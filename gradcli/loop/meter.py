@@ -201,8 +201,9 @@ class TensorMeter:
         self, call: BackwardCall, prepared: PreparedPass
     ) -> Iterator[events.Event]:
         """While the pass's graph is whole."""
-        for listener in self.on_traced_pass if prepared.traced else ():
-            yield from listener(call, prepared.members)
+        if prepared.traced:
+            for listener in self.on_traced_pass:
+                yield from listener(call, prepared.members)
 
     def follow_gradients(self, prepared: PreparedPass | None) -> None:
         """Just before the pass, so that a gradient is seen even if a hook takes it away."""
@@ -366,8 +367,9 @@ class TensorMeter:
             info.created, info.creation_seen = stack, True
         self._unapplied.difference_update(held)
         moved = self._changes.detect(held).moved if looks_for_moves else []
-        for tensor in held_by(optimizer) if self.recorder.on else ():
-            self.recorder.tracer.note_write(tensor, "optimizer.step", stack)
+        if self.recorder.on:
+            for tensor in held_by(optimizer):
+                self.recorder.tracer.note_write(tensor, "optimizer.step", stack)
         stateful = any(map(_remembers, optimizer.state.values()))
         return events.OptimizerPostStep(info, stack, held, moved, name, stateful)
 

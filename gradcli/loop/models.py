@@ -16,6 +16,8 @@ from gradcli.trace.origins import Origins
 
 @dataclass
 class Model:
+    """An outermost module, with its parameters and the learnable tensors that it misses."""
+
     root: nn.Module
     parameters: list[NamedTensor]
     unregistered: list[NamedTensor]

@@ -57,10 +57,11 @@ class NormReader:
         if call.returned:
             self.include(grad for grad in call.returned.values() if grad is not None)
         params, grads, norms, scales = [], [], list[float](), [1.0]
-        for tensor, param in self.registry.params.items() if kept else ():
-            if tensor.is_leaf and (grad := tensor.grad) is not None and not param.is_taken:
-                params.append(param)
-                grads.append(grad)
+        if kept:
+            for tensor, param in self.registry.params.items():
+                if tensor.is_leaf and (grad := tensor.grad) is not None and not param.is_taken:
+                    params.append(param)
+                    grads.append(grad)
         read_norms(readings, grads, norms)
         if isinstance(scale := call.loss_scale, Tensor):
             readings.add(scale, scales.extend)

@@ -26,6 +26,8 @@ from gradcli.trace.recorder import Recorder
 
 @dataclass(eq=False)
 class TrackedParam:
+    """A live tensor that may be trained, with the `ParamInfo` that events know it by."""
+
     entry: NamedTensor
     param: ParamInfo
     is_unregistered: bool = False
@@ -55,8 +57,9 @@ class Registry:
         self._prefixes: IdentityMap[nn.Module, str] = IdentityMap()
         self._variables: dict[int, str] | None = None
         self._given_names: dict[str, weakref.ref[nn.Module]] = {}
-        for module in given.modules() if given is not None else ():
-            recorder.origins.add(module)
+        if given is not None:
+            for module in given.modules():
+                recorder.origins.add(module)
 
     def adopt_existing(self, optimizers: bool = True) -> None:
         """Take in what was made before observing began, as in a child process or a notebook."""
@@ -93,7 +96,8 @@ class Registry:
             for tensor in group["params"]:
                 if param := self.params.get(tensor):
                     held[param], param.groups[info] = (tensor, number), number
-                    param.optimizers += [info] * (info not in param.optimizers)
+                    if info not in param.optimizers:
+                        param.optimizers.append(info)
         return held
 
     @property
@@ -231,9 +235,10 @@ class Registry:
             for value, param in copies.items()
             for source in reach([value], lambda v: () if v.parameter else v.sources)
         }
-        for tensor, value in self.recorder.tracer.known.items() if copies else ():
-            if value.parameter and value in made_from:
-                self._copied_to[tensor] = made_from[value]
+        if copies:
+            for tensor, value in self.recorder.tracer.known.items():
+                if value.parameter and value in made_from:
+                    self._copied_to[tensor] = made_from[value]
 
     def _prefix(self, root: nn.Module, several: bool) -> str:
         """Fixed once given, so that a parameter keeps its name from step to step."""
@@ -299,7 +304,8 @@ class Registry:
             )
             writes = value.memory.writes if value and value.memory else []
             param.drawn_at_random = bool(writes) and ops.fills_at_random(writes[-1].op)
-            self._bare_names.update([entry.name] * (model is None))
+            if model is None:
+                self._bare_names.add(entry.name)
         entry.name = param.name
         return TrackedParam(entry, param, unsharded_param=unsharded_param)
 

@@ -75,4 +75,4 @@ def _inert(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.startswith(("=", "+", "-", "@", "\t")) + on_one_line(cell)
+    return ("'" if cell.startswith(("=", "+", "-", "@", "\t")) else "") + on_one_line(cell)

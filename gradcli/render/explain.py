@@ -27,13 +27,12 @@ def explanation(entry: Entry, view: View) -> str:
     if entry.help:
         page.gap()
         page.paragraph(("help: ", "bold green"), entry.help)
-    for title, code in (
-        (("Broken:", entry.broken), ("Fixed:", entry.fixed)) if entry.example else ()
-    ):
-        page.gap()
-        page.line((title, "bold"))
-        for line in code.splitlines():
-            page.line("    ", line)
+    if entry.example:
+        for title, code in (("Broken:", entry.broken), ("Fixed:", entry.fixed)):
+            page.gap()
+            page.line((title, "bold"))
+            for line in code.splitlines():
+                page.line("    ", line)
     if entry.command:
         page.gap()
         page.line("Try it: ", entry.command)

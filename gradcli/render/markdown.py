@@ -89,7 +89,6 @@ def _finding(found: Finding) -> str:
     if place := found.location:
         blocks.append(_escaped(str(place)))
         fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", place.source)))
-        blocks += [f"{fence}python\n{words.printable(place.source.strip())}\n{fence}"] * bool(
-            place.source
-        )
+        if place.source:
+            blocks.append(f"{fence}python\n{words.printable(place.source.strip())}\n{fence}")
     return "\n\n".join(filter(None, [*blocks, _bullets(words.details(found))]))

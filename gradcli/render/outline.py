@@ -20,7 +20,9 @@ def cells(call: LoopCall) -> list[str]:
 def _effect(call: LoopCall) -> str:
     parts = [call.name] if call.kind != "clip" else []
     if call.parameters is not None:
-        parts.append("moves " * (call.kind == "update") + count(call.parameters, "parameter"))
+        parts.append(
+            ("moves " if call.kind == "update" else "") + count(call.parameters, "parameter")
+        )
     if call.weight is not None:
         parts.append(f"weight {call.weight:.3g}")
     if call.limit is not None:

@@ -104,7 +104,7 @@ class Plot:
         self.line([(0, 0), (1, 0)], INK)
         for share, label in ticks:
             x, y = self.at(share, 0)
-            turned = f"translate({x} {y + 16})" + " rotate(-60)" * (not title)
+            turned = f"translate({x} {y + 16})" + (" rotate(-60)" if not title else "")
             anchor = "middle" if title else "end"
             self.add("text", label, transform=turned, fill=INK, text_anchor=anchor)
         self.add("text", title, x=self.at(0.5, 0)[0], y=self.height - 8, text_anchor="middle")

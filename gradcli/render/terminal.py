@@ -32,6 +32,8 @@ Cell = str | tuple[str, str]
 
 
 class Page:
+    """Lines of styled text for a terminal, wrapped to its width."""
+
     def __init__(self, view: View) -> None:
         self.view = view
         self.lines: list[Text] = []
@@ -52,7 +54,7 @@ class Page:
         """Wrapped under its label. Piped text stays on one line, for `grep`."""
         hang = len(label if isinstance(label, str) else label[0])
         width = min(self.view.width, PROSE_WIDTH) if self.view.width else 1 << 20
-        wrapper = textwrap.TextWrapper(width, " " * hang, " " * (indent or hang))
+        wrapper = textwrap.TextWrapper(width, " " * hang, (" " if indent or hang else ""))
         wrapper.break_long_words = wrapper.break_on_hyphens = False
         text = COMMAND.sub(lambda match: match[0].replace(" ", GLUE), text)
         lines = (line for part in text.split("\n") for line in wrapper.wrap(part))

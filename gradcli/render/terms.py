@@ -40,7 +40,7 @@ def history(report: Report, row: TermRow) -> dict[int, TermRow]:
 
 def cells(row: TermRow) -> list[str]:
     return [
-        row.name + f" (x{row.count})" * (row.count > 1),
+        row.name + (f" (x{row.count})" if row.count > 1 else ""),
         "-" if row.weight is None else f"{row.weight:.3g}",
         "-" if row.value is None else f"{row.value:.4g}",
         words.number(row.grad_norm),
@@ -63,7 +63,7 @@ def reach(row: TermRow) -> str:
     ranked = sorted(row.modules.items(), key=lambda pair: -pair[1])
     parts = [f"{name} {norm:.2g}" for name, norm in ranked[:MOST_MODULES]]
     more = len(ranked) - MOST_MODULES
-    return ", ".join(parts + [f"and {more} more"] * (more > 0))
+    return ", ".join(parts + ([f"and {more} more"] if more > 0 else []))
 
 
 def wide_cells(report: Report) -> list[list[str]]:

@@ -37,6 +37,8 @@ ORDERS: dict[str, Callable[[ParameterRow], float | str]] = {
 
 @dataclass(frozen=True)
 class View:
+    """The choices that say which parts of a report are shown, and how."""
+
     globs: Sequence[str] = ()
     sort: str | None = None
     top: int | None = None

@@ -151,7 +151,9 @@ def first_divergence(result: Comparison) -> str:
     amounts = " and ".join(f"{what} differ by {gap:.1e}" for what, gap in sizes.items() if gap)
     if not result.divergence:
         return ""
-    return f"they part in {result.divergence.phase}" + f"; {amounts} of their size" * bool(amounts)
+    return f"they part in {result.divergence.phase}" + (
+        f"; {amounts} of their size" if amounts else ""
+    )
 
 
 def parting_places(result: Comparison) -> list[tuple[str, Location | None]]:
@@ -194,7 +196,7 @@ def remarks(group: list[TensorRow]) -> list[str]:
 
 
 def _numbered(noun: str, numbers: list[int], most: int = 8) -> str:
-    more = f" and {len(numbers) - most:,} more" * (len(numbers) > most)
+    more = f" and {len(numbers) - most:,} more" if len(numbers) > most else ""
     listed = f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:most]))}{more}"
     return listed if numbers else ""
 
@@ -227,8 +229,9 @@ def ties(rows: list[ParameterRow]) -> list[str]:
 def subject_lines(found: Finding) -> list[str]:
     """The affected parameters, a module per line."""
     modules = defaultdict(list)
-    for name in found.subjects if len(found.subjects) > 1 else ():
-        modules[parent(name)].append(name)
+    if len(found.subjects) > 1:
+        for name in found.subjects:
+            modules[parent(name)].append(name)
     lines = [", ".join(names) for names in modules.values()]
     if len(lines) > MOST_MODULES:
         lines[MOST_MODULES - 1 :] = [f"and {len(lines) - MOST_MODULES + 1} more modules"]
@@ -244,7 +247,7 @@ def details(found: Finding) -> list[str]:
     return (
         lines
         + [f"note: {note}" for note in found.notes]
-        + [f"help: {found.help}"] * bool(found.help)
+        + ([f"help: {found.help}"] if found.help else [])
     )
 
 

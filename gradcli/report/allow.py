@@ -11,6 +11,8 @@ from gradcli.report.names import matches
 
 @dataclass(frozen=True)
 class Allowance:
+    """An entry of `allow`: the findings that the user has accepted, and why."""
+
     code: str | None = None
     parameters: tuple[str, ...] | None = None
     reason: str | None = None

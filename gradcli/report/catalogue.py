@@ -14,6 +14,8 @@ from gradcli.report.model import Severity
 
 @dataclass(frozen=True)
 class Entry:
+    """The description of one finding's code, with a broken and a fixed example."""
+
     code: str
     severity: Severity
     summary: str

@@ -12,6 +12,8 @@ from gradcli.report.model import Finding, Location, Point
 
 @dataclass
 class Change:
+    """One gradient on both sides of a comparison."""
+
     name: str
     change: str  # same, changed, gained, lost, added or removed
     norm_a: float | None = None

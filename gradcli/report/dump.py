@@ -55,6 +55,8 @@ def _key(name: str, step: int) -> str:
 
 
 class DumpWriter:
+    """The writer of a gradient file, which takes the tensors one at a time."""
+
     def __init__(self, folder: Path | None = None) -> None:
         self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (lives as long as this)
         self._header: dict[str, Any] = {}
@@ -98,6 +100,8 @@ class DumpWriter:
 
 
 class Dump:
+    """A saved gradient file, which is read in pieces."""
+
     def __init__(self, path: Path, digest: str) -> None:
         self.path = path
         help = "write both again with --save-grads, or remove this file to compare statistics"

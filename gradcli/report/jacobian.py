@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass
 class Jacobian:
+    """The derivative of each element of one tensor by each element of another."""
+
     of: str
     wrt: str
     of_shape: list[int]

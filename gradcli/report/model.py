@@ -79,6 +79,8 @@ class Location:
 
 @dataclass
 class ParameterRow:
+    """One parameter in one step: its status, and the figures of its gradient and update."""
+
     name: str
     shape: list[int]
     dtype: str
@@ -101,6 +103,8 @@ class ParameterRow:
 
 @dataclass
 class TensorRow:
+    """One occurrence of a watched tensor, with the figures of its gradient."""
+
     name: str
     occurrence: int
     location: Location | None
@@ -136,6 +140,8 @@ class TermRow:
 
 @dataclass
 class Step:
+    """The figures of one step."""
+
     step: int
     loss: float | None
     grad_norm: float | None
@@ -148,6 +154,8 @@ class Step:
 
 @dataclass
 class Finding:
+    """One cause of trouble, in words, with its place and its remedy."""
+
     code: str
     severity: Severity
     message: str
@@ -251,6 +259,8 @@ class Learning:
 
 @dataclass
 class Report:
+    """The result of `inspect`, `check` or `run`."""
+
     source: dict[str, Any]
     steps: list[Step]
     findings: list[Finding]

@@ -206,6 +206,8 @@ def collectives_refused() -> AbstractContextManager[Any]:
 
 
 class _Refusing(TorchDispatchMode):
+    """A dispatch mode under which a collective raises."""
+
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it would make collectives")
@@ -218,6 +220,8 @@ def seeing_inside(see: Callable[[Tensor], object]) -> AbstractContextManager[Any
 
 
 class _Decomposing(TorchDispatchMode):
+    """A dispatch mode that also runs each fused op as its parts, to show their results."""
+
     def __init__(self, see: Callable[[Tensor], object], depth: int = 0) -> None:
         super().__init__()
         self.see, self.depth = see, depth
@@ -451,9 +455,10 @@ def unsharded_params(module: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     if hasattr(type(module), "_get_fsdp_state"):
         state = module._get_fsdp_state()  # type: ignore[operator]
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            for entry in group.fsdp_params if group else ():
-                if hasattr(entry, "_unsharded_param"):
-                    yield entry.sharded_param, entry._unsharded_param
+            if group:
+                for entry in group.fsdp_params:
+                    if hasattr(entry, "_unsharded_param"):
+                        yield entry.sharded_param, entry._unsharded_param
 
 
 def flat_shards(module: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor, Any, Tensor]]:

@@ -81,7 +81,7 @@ def sketch(tree: Any, depth: int = 0) -> str:
         return repr(tree)[:30] if plain else type(tree).__name__
     listed = isinstance(tree, list | tuple)
     shown = [("" if listed else f"{name}: ") + sketch(part, depth + 1) for name, part in named[:4]]
-    text = ", ".join(shown + ["..."] * (len(named) > 4))
+    text = ", ".join(shown + (["..."] if len(named) > 4 else []))
     return f"[{text}]" if listed else f"{{{text}}}"
 
 

@@ -36,12 +36,16 @@ Input = TensorSpec | Plain | list[Any] | dict[str, Any]
 
 @dataclass(frozen=True)
 class Inputs:
+    """The positional and keyword inputs that a spec describes."""
+
     positional: list[Input] = field(default_factory=list)
     keywords: dict[str, Input] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Spec:
+    """The whole description of what to check, from a YAML file, flags or the Python API."""
+
     model: str = ""
     args: dict[str, Any] = field(default_factory=dict)
     weights: str | None = None

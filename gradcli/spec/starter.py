@@ -39,7 +39,7 @@ def starter(spec: Spec, folder: Path) -> str:
     lines = ["# A gradcli spec. Paths are relative to this file, and flags override it."]
     lines.append(f"model: {_yaml(_moved(given.pop('model'), folder))}")
     if missing := {name: each for name, each in constructor.items() if name not in spec.args}:
-        blanks = "; replace each null" * ("null" in _yaml(list(missing.values())))
+        blanks = "; replace each null" if "null" in _yaml(list(missing.values())) else ""
         lines.append(f"args:  # the model needs these{blanks}")
         for name, value in (given.pop("args", {}) | missing).items():
             lines.append(f"  {name}: {_yaml(value)}")
@@ -55,7 +55,7 @@ def starter(spec: Spec, folder: Path) -> str:
     used = {line.partition(":")[0] for line in lines}
     for key, (example, comment) in EXAMPLES.items():
         if key not in used:
-            lines.append(f"# {key}: {example}".ljust(26) + f"  # {comment}" * bool(comment))
+            lines.append(f"# {key}: {example}".ljust(26) + (f"  # {comment}" if comment else ""))
     return "\n".join(lines) + "\n"
 
 

@@ -17,6 +17,8 @@ KEYS = ("args.NAME", "autocast", "dtype", "device", "compile", "accumulate")
 
 @dataclass
 class Versus:
+    """The settings in which B differs from A under `diff --vs`."""
+
     given: dict[str, Any] = field(default_factory=dict)
     args: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # of the spec

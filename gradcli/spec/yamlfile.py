@@ -26,14 +26,20 @@ NON_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
 
 class Mapping(dict[str, Any]):
+    """A YAML mapping that knows the line of each key."""
+
     lines: dict[Any, int]
 
 
 class Sequence(list[Any]):
+    """A YAML list that knows the line of each item."""
+
     lines: dict[Any, int]
 
 
 class _Refused(yaml.MarkedYAMLError):
+    """The error for YAML that is valid, and that a spec may not contain."""
+
     def __init__(self, mark: Any, problem: str, help: str) -> None:
         super().__init__(problem=problem, problem_mark=mark, note=help)
 
@@ -44,6 +50,8 @@ def _too_deep(mark: Any) -> _Refused:
 
 
 class _Parser(yaml.BaseLoader):
+    """A YAML parser with a limit on depth."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -56,6 +64,8 @@ class _Parser(yaml.BaseLoader):
 
 
 class _Builder:
+    """The builder of plain data from YAML nodes, with a limit on size."""
+
     def __init__(self) -> None:
         self.nodes = 0
 

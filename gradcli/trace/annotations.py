@@ -29,6 +29,8 @@ COMBINES = (
 
 
 class Annotator:
+    """A listener of the tracer that keeps each scalar's number, name and edge in the graph."""
+
     def __init__(self, tracer: Tracer, module_names: Callable[[nn.Module], list[str]]) -> None:
         self.tracer, self.module_names = tracer, module_names
         self.edges: dict[Value, GradientEdge] = {}

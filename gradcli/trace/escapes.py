@@ -20,6 +20,8 @@ MOST_KEPT = 100_000
 
 
 class Escapes:
+    """The values that have left torch in one pass, and the very objects that they became."""
+
     def __init__(self) -> None:
         self.values: list[Value] = []
         self._floats: dict[int, tuple[float, Value]] = {}  # held, so that no `id` is reused

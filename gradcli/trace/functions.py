@@ -24,6 +24,8 @@ from gradcli.trace.watch import Watcher
 
 @dataclass
 class FunctionCall:
+    """A call of a custom `autograd.Function`, kept so that it can be verified."""
+
     function: Any
     args: list[Any]  # detached copies
     kwargs: dict[str, Any]
@@ -31,6 +33,8 @@ class FunctionCall:
 
 
 class CustomFunctions:
+    """The tracing of custom `autograd.Function`s and checkpoints, forward and backward."""
+
     def __init__(self, tracer: Tracer, watcher: Watcher, tampering: TamperWatch | None) -> None:
         """`tampering` is given under `--verify`."""
         self.tracer, self.watcher, self.tampering = tracer, watcher, tampering

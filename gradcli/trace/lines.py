@@ -18,6 +18,8 @@ MAX_ITEMS = 4096  # a longer list is a data set, not a set of activations
 
 
 class Listener(Protocol):
+    """Whatever wants to hear of the lines that some functions run."""
+
     def wants(self, code: CodeType) -> bool: ...
 
     def line_ran(

@@ -24,6 +24,8 @@ SETTERS = ("__setattr__", "add_module", "register_parameter", "register_buffer")
 
 
 class Origins:
+    """The record of every module that exists, and of the lines that set its attributes."""
+
     def __init__(self) -> None:
         self._modules: IdentityMap[nn.Module, dict[str, tuple[Stack, bool]]] = IdentityMap()
         self._numbers: IdentityMap[nn.Module, int] = IdentityMap()

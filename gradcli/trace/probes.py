@@ -84,6 +84,8 @@ OperandState = tuple[Hazard | None, list[int]]
 
 
 class Probes:
+    """The readings of one pass's values, and the hooks that read its gradients."""
+
     def __init__(
         self,
         value_of: Callable[[Tensor], Value],

@@ -24,12 +24,16 @@ from gradcli.trace.watch import Watcher
 
 
 class Figures(NamedTuple):
+    """What is read from the device after a backward pass."""
+
     loss: float | None  # as backward was given it
     scale: float
     stats: dict[int, GradStats]  # unscaled
 
 
 class Recorder:
+    """The tracer and all that goes with it, which can be switched on and off as one."""
+
     def __init__(
         self,
         watch: Sequence[str] = (),

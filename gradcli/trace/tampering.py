@@ -103,7 +103,8 @@ class TamperWatch:
         ):
             savers = self._saved.get(storage := private.address(operands[0]), [])
             savers[:] = [(node, t, first or self.signature(t)) for node, t, first in savers]
-            self._writes += [(storage, self.tracer.time + 1, callsites.here())] * bool(savers)
+            if savers:
+                self._writes.append((storage, self.tracer.time + 1, callsites.here()))
 
     def _packing(self, init: Callable[..., None]) -> Callable[..., None]:
         def __init__(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:

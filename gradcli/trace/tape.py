@@ -138,6 +138,8 @@ def calls_behind(roots: Sequence[Result]) -> list[TapeEntry]:
 
 
 class _Op(NamedTuple):
+    """What the tape needs to know of an op."""
+
     name: str
     ignored: bool
     writes: bool

@@ -26,6 +26,8 @@ from gradcli.trace.tracer import Tracer
 
 
 class Watcher:
+    """The finder of the tensors that `--watch` names, which reads their values and gradients."""
+
     def __init__(
         self, tracer: Tracer, names: Sequence[str], activations: bool, values: bool
     ) -> None:

@@ -24,6 +24,8 @@ LAYOUT -= {"getitem"}
 
 
 class _Side:
+    """One of the two passes that are matched by their values' fingerprints."""
+
     other: _Side
 
     def __init__(self, trace: Trace, fingerprints: Fingerprints, tolerance: float) -> None:
@@ -112,7 +114,8 @@ class _Side:
         for value, twins in self.matched.items():
             twins = [twin for twin in twins if twin.requires_grad and twin in theirs]
             if value in mine and any(mine[value].gap(theirs[t]) <= tolerance for t in twins):
-                right += [value] * bool(mine[value].rms)
+                if mine[value].rms:
+                    right.append(value)
             elif (
                 twins and value.requires_grad and (value in mine or value not in self.flow.reached)
             ):
@@ -147,7 +150,7 @@ class _Side:
 
     def words(self, value: Value | None) -> str:
         module = value and self.fingerprints.modules.get(value)
-        return op_text(value.op) + f" in `{module}`" * bool(module) if value else ""
+        return op_text(value.op) + (f" in `{module}`" if module else "") if value else ""
 
 
 def first_divergence(

@@ -58,13 +58,14 @@ def _differing(key: str, team: dict[int, Replica]) -> tuple[list[str], float]:
     common = set.intersection(*(set(replica.figures) for replica in team.values()))
     tables = [replica.figures[max(common, key=int)] for replica in team.values() if common]
     gaps = {}
-    for name in tables[0] if tables else ():
-        rows = [table[name] for table in tables if name in table]
-        if next(iter(team.values())).members[name] == key and all(
-            math.isfinite(sum(r)) for r in rows
-        ):
-            size = max(row[0] for row in rows)
-            gaps[name] = max(max(column) - min(column) for column in zip(*rows)) / (size or 1)
+    if tables:
+        for name in tables[0]:
+            rows = [table[name] for table in tables if name in table]
+            if next(iter(team.values())).members[name] == key and all(
+                math.isfinite(sum(r)) for r in rows
+            ):
+                size = max(row[0] for row in rows)
+                gaps[name] = max(max(column) - min(column) for column in zip(*rows)) / (size or 1)
     return [name for name, gap in gaps.items() if gap > RANK_ROUNDING], max(
         gaps.values(), default=0.0
     )

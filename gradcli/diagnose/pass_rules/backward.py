@@ -85,10 +85,11 @@ def _carried(
         flow.trace.roots, lambda v: v.sources if v.requires_grad and not is_old(v) else ()
     )
     old = (value for value in searched if value.requires_grad and not value.leaf and is_old(value))
-    for value in islice(old, 20) if freed else ():
-        # The results of one call share their stack.
-        if any(freed and v.stack is freed.stack for v in differentiated([value])):
-            return value, searched
+    if freed:
+        for value in islice(old, 20):
+            # The results of one call share their stack.
+            if any(freed and v.stack is freed.stack for v in differentiated([value])):
+                return value, searched
     return None, searched
 
 

@@ -85,8 +85,8 @@ def _is_accident(
 
 def _puts_back(gathered: Value, user: Value) -> bool:
     """This rank's own part is joined to the others' again, with its history."""
-    own = reach(gathered.sources, lambda v: v.sources[:1] * (v.kind in ops.KEEPS_NUMBERS))
-    given = reach(user.sources, lambda v: v.sources[:1] * (v.kind in ops.KEEPS_NUMBERS))
+    own = reach(gathered.sources, lambda v: v.sources[:1] if v.kind in ops.KEEPS_NUMBERS else ())
+    given = reach(user.sources, lambda v: v.sources[:1] if v.kind in ops.KEEPS_NUMBERS else ())
     return user.kind in ops.JOINS and not own.keys().isdisjoint(given)
 
 

@@ -31,9 +31,10 @@ def reentries(trace: Trace, proven: bool) -> dict[Value, list[Value]]:
     for escape in trace.escapes:
         if steering or escape.op not in ops.DISCRETE_ESCAPES:
             by_stack[escape.stack].append(escape)
-    for value in trace.values if by_stack else ():
-        for frame in value.stack[:1] if proven else value.stack:
-            on_line[frame.file, frame.line].append(value)
+    if by_stack:
+        for value in trace.values:
+            for frame in value.stack[:1] if proven else value.stack:
+                on_line[frame.file, frame.line].append(value)
 
     for stack, escapes in by_stack.items():
         used, steered = _lines_reached(stack, proven, tuple(map(module_of, stack)))
@@ -70,9 +71,10 @@ def _lines_reached(
         spread.callee = getattr(callee, "name", None)
         spread.follow(scopes[-1].body, set())
         lasting = {path for path in spread.stored if path[0] == "self" and path[1:]}
-        for method in scopes[-2].body if lasting and scopes[1:] and not proven else ():
-            other = Spread(None, lines=spread.lines, steered=spread.steered)
-            other.follow(getattr(method, "body", []), lasting)
+        if lasting and scopes[1:] and not proven:
+            for method in scopes[-2].body:
+                other = Spread(None, lines=spread.lines, steered=spread.steered)
+                other.follow(getattr(method, "body", []), lasting)
         used.update((frame.file, line) for line in spread.lines)
         steered.update((frame.file, line) for line in spread.steered if callee is None)
         inner, callee = spread, scopes[-1]
@@ -93,6 +95,8 @@ def _filled(caller: Any, line: int, callee: Any, stored: set[Path]) -> Iterator[
     for call in [c for c in calls if path_of(c.func)[-1:] == (callee.name,)] or calls:
         target = path_of(call.func)
         receiver = target[:-1] if target[-1:] == (callee.name,) else target
-        given = dict(zip(names, [receiver] * (names[:1] == ["self"]) + [*map(path_of, call.args)]))
+        given = dict(
+            zip(names, ([receiver] if names[:1] == ["self"] else []) + [*map(path_of, call.args)])
+        )
         given |= {each.arg: path_of(each.value) for each in call.keywords if each.arg}
         yield from (given[p[0]] + p[1:] for p in stored if given.get(p[0]) and p[0] not in own)

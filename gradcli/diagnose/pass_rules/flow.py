@@ -23,6 +23,8 @@ NO_LAYERS = ops.BROADCASTS | ops.JOINS
 
 
 class Flow:
+    """A trace, with the answers about its data flow that several rules share."""
+
     def __init__(
         self, trace: Trace, excused: Collection[str] = (), reads_scalars: bool = False
     ) -> None:
@@ -179,7 +181,8 @@ class Flow:
                 elif source.requires_grad or source.size != 1:
                     break
             else:
-                found.update([value] * derived)
+                if derived:
+                    found.add(value)
         return found
 
     def is_weight(self, value: Value) -> bool:

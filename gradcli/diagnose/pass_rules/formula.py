@@ -43,6 +43,8 @@ PIECES = ("chunk", "split", "unbind", "tensor_split")
 
 
 class Text(NamedTuple):
+    """A piece of a formula, with how tightly its outermost operator binds."""
+
     text: str
     binding: int = ATOM
 
@@ -59,6 +61,8 @@ def formula(flow: Flow, term: Value, names: Mapping[Value, str]) -> str:
 
 
 class _Writer:
+    """The writer of one formula, which remembers the parts that it has named."""
+
     def __init__(self, flow: Flow, names: Mapping[Value, str], in_steps: bool) -> None:
         self.flow, self.names, self.in_steps = flow, names, in_steps
         self.texts: dict[Value, Text] = {}

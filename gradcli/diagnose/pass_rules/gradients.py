@@ -19,6 +19,8 @@ MAX_CAUSES = 16
 
 
 class Edge(NamedTuple):
+    """A gradient on its way out of one node of the autograd graph."""
+
     sender: Node
     summary: TensorSummary
 

@@ -21,7 +21,7 @@ def explain(leak: Leak) -> Cause:
     start = min(loose, key=lambda value: value.time)
     start, mask = _masked(leak, start, loose) if leak.kind == "causal" else (start, None)
     found = cause(CODES[leak.kind], at=start.stack, op=Op.of(start), index=leak.index)
-    reached = ", ".join(map(str, leak.reached[:8])) + ", ..." * (len(leak.reached) > 8)
+    reached = ", ".join(map(str, leak.reached[:8])) + (", ..." if len(leak.reached) > 8 else "")
     found = found.plus("leak.reaches", dim=leak.dim, reached=reached)
     if mask:
         return found.plus("leak.mask", mask=mask.stack)
@@ -58,7 +58,8 @@ def _masked(leak: Leak, start: Value, loose: dict[Value, None]) -> tuple[Value, 
         masks = [each for each in fixed if each.shape[-2:] == (leak.size, leak.size)]
         if masks:
             made = reach(
-                masks[:1], lambda v: v.sources[:1] * (v.kind in ops.KEEPS_NUMBERS | ops.RESHAPES)
+                masks[:1],
+                lambda v: v.sources[:1] if v.kind in ops.KEEPS_NUMBERS | ops.RESHAPES else (),
             )
             return value, list(made)[-1]
         if value is not start and value.shape[-2:] != (leak.size, leak.size):

@@ -24,6 +24,8 @@ from gradcli.facts.trace import (
 
 
 class Birth(NamedTuple):
+    """The op at which a NaN or an Inf first appears; with a node, in its backward."""
+
     value: Value
     node: Node | None = None  # set for a birth in backward
 
@@ -210,7 +212,7 @@ def _in_forward(found: Cause, value: Value) -> Cause:
 
 def _is_of_labels(quotient: Value) -> bool:
     """A loss that is summed, and then divided by a count."""
-    summed = reach(quotient.sources[:1], lambda v: v.sources[:1] * (v.kind in ops.SUMS))
+    summed = reach(quotient.sources[:1], lambda v: v.sources[:1] if v.kind in ops.SUMS else ())
     return any(each.op in ("cross_entropy", "nll_loss") for each in summed)
 
 

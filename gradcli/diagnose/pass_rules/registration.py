@@ -105,11 +105,12 @@ def _unheld(flow: Flow) -> Iterator[Cause]:
     groups: dict[Any, list[Value]] = defaultdict(list)
     for value in trace.values:
         is_traced_use = value.op and value.requires_grad and value.time <= trace.forward_end
-        for source in value.sources if is_traced_use else ():
-            if source.parameter and source.requires_grad and source not in known:
-                known.add(source)
-                if source in flow.reached and not _copies_a_result(flow, source):
-                    groups[site(source.stack)].append(source)
+        if is_traced_use:
+            for source in value.sources:
+                if source.parameter and source.requires_grad and source not in known:
+                    known.add(source)
+                    if source in flow.reached and not _copies_a_result(flow, source):
+                        groups[site(source.stack)].append(source)
     for values in groups.values():
         reason = "stray.rebuilt" if trace.made(values[0]) else "stray.unheld"
         yield cause("unregistered", reason, at=values[0].stack, number=len(values))

@@ -29,16 +29,17 @@ class Samples:
         self.axes: dict[Value, Axis | None] = {}
         self.size = 0
         data = next(filter(None, (_data_of(flow, value) for value in values)), None)
-        for dim in range(min(len(data.shape), 2)) if data else ():
-            assert data
-            self.axes, self.size = {data: Axis(dim, data.shape[dim])}, data.shape[dim]
-            for value in values:
-                known = [source for source in value.sources if source in self.axes]
-                if known and value is not data:
-                    carried = (_carried(value, source, self.axes[source]) for source in known)
-                    self.axes[value] = next(filter(None, carried), None)
-            if not any(map(self._runs_along_the_batch, values)):
-                break
+        if data:
+            for dim in range(min(len(data.shape), 2)):
+                assert data
+                self.axes, self.size = {data: Axis(dim, data.shape[dim])}, data.shape[dim]
+                for value in values:
+                    known = [source for source in value.sources if source in self.axes]
+                    if known and value is not data:
+                        carried = (_carried(value, source, self.axes[source]) for source in known)
+                        self.axes[value] = next(filter(None, carried), None)
+                if not any(map(self._runs_along_the_batch, values)):
+                    break
 
     def _runs_along_the_batch(self, value: Value) -> bool:
         """Then that axis is time, and the data is time-major."""

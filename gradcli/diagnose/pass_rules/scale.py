@@ -30,6 +30,8 @@ from gradcli.report.names import parent
 
 
 class Layer(NamedTuple):
+    """A weight with the RMS of its gradient, and the op that uses it."""
+
     weight: Parameter
     rms: float
     use: Value | None  # the first op that reads it

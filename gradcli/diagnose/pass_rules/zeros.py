@@ -60,6 +60,8 @@ def _is_spent(gradient: TensorSummary | None) -> bool:
 
 
 class _Search:
+    """The search of one pass for the ops that turn gradients into zeros."""
+
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         self.into = gradients.arrivals(flow.trace)

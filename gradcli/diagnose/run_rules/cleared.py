@@ -35,10 +35,11 @@ def _wasted_passes(timeline: Timeline) -> Iterator[Cause]:
     # A pass that is cut off from its aim is of no use, and the cut is the fault.
     missing_grad = any(h.of.optimizers and h.ends("none") and not h.reached for h in everyone)
     groups = defaultdict(list)
-    for share in timeline.wasted if not missing_grad and any(h.updates for h in everyone) else ():
-        # A pass may be run only to be read, but then its line does not also serve for updates.
-        if not share.read or share.made.stack in timeline.applied_as_made:
-            groups[site(share.cleared)].append(share)
+    if not missing_grad and any(h.updates for h in everyone):
+        for share in timeline.wasted:
+            # A pass may be run only to be read, but then its line does not also serve for updates.
+            if not share.read or share.made.stack in timeline.applied_as_made:
+                groups[site(share.cleared)].append(share)
     for shares in groups.values():
         # Leftovers at the end of an epoch, or a warm-up pass, are not a habit of the loop.
         habitual = 2 * len({share.made.step for share in shares}) > timeline.traced_steps

@@ -98,8 +98,9 @@ def _taking_turns(timeline: Timeline) -> set[Hashable]:
     """Where like modules come and go, as experts and dropped layers do; not one optional layer."""
     peers = defaultdict(list)
     for history in timeline.named.values():
-        for place in _places(history) if history.reached else ():
-            peers[place].append(history)
+        if history.reached:
+            for place in _places(history):
+                peers[place].append(history)
 
     def take_turns(group: list[ParamHistory]) -> bool:
         fickle = [history for history in group if history.statuses["none"]]

@@ -21,6 +21,8 @@ def check(timeline: Timeline) -> Iterator[Cause]:
         if spike.length >= SPIKE_NEW_LEVEL_STEPS:
             found = found.plus("spike.stays")
         if spikes.count > 1:
-            steps = ", ".join(map(str, spikes.steps)) + ", ..." * (spikes.count > len(spikes.steps))
+            steps = ", ".join(map(str, spikes.steps)) + (
+                ", ..." if spikes.count > len(spikes.steps) else ""
+            )
             found = found.plus("spike.many", times=spikes.count, steps=steps, high=spikes.highest)
         yield found

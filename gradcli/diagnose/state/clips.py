@@ -15,6 +15,8 @@ MOST_SITES = 40
 
 @dataclass
 class ClipSite:
+    """A line that clips gradients, with a count of what became of them."""
+
     stack: Stack
     step: int
     limit: float | None = None
@@ -25,6 +27,8 @@ class ClipSite:
 
 
 class Clips:
+    """The log of every line that clips, and of the gradients whose fate is still open."""
+
     def __init__(self) -> None:
         self.sites: dict[Stack, ClipSite] = {}
         self.scale: float | None = None  # of the last backward pass

@@ -14,6 +14,8 @@ LEAD_UP = 5  # steps that are shown with a NaN
 
 
 class Curve:
+    """The points of a run so far, thinned whenever there are too many."""
+
     def __init__(self) -> None:
         self.points: list[Point] = []
         self.latest: deque[Point] = deque(maxlen=LEAD_UP)

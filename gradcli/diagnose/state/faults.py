@@ -21,6 +21,8 @@ class Overflow:
 
 
 class SettledFaults:
+    """The causes that single passes have shown, and the state of any overflow."""
+
     def __init__(self) -> None:
         self.settled: dict[Hashable, Cause] = {}
         self.live_terms: set[object] = set()  # the lines of terms that gave a gradient in some pass

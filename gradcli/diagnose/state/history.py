@@ -19,6 +19,8 @@ FIRST_SPANS, LAST_SPANS = 4, 12
 
 
 class Occurrence(NamedTuple):
+    """The step and the line at which something happened."""
+
     step: int
     stack: Stack
     by_hand: bool = False
@@ -78,6 +80,8 @@ class GradContribution:
 
 @dataclass(eq=False)
 class ParamHistory:
+    """The record of one parameter over a run: its statuses, updates and current gradient."""
+
     of: ParamInfo
     row: ParameterRow  # the latest
     spans: list[StatusSpan] = field(default_factory=list)

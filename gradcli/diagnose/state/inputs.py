@@ -16,6 +16,8 @@ MOST_KEPT = 20
 
 
 class InputGradients:
+    """The log of the gradients that `autograd.grad` was asked for at inputs."""
+
     def __init__(self) -> None:
         self.rows: dict[Hashable, TensorRow] = {}  # the latest from each call
         self.causes: dict[Hashable, Cause] = {}
@@ -24,21 +26,24 @@ class InputGradients:
 
     def on_event(self, event: InputGradient, step: int) -> None:
         self.asked_at, self.fatal = event.stack, set()
-        for each in event.trace.parameters if len(self.rows) < MOST_KEPT else ():
-            row, leaf = each.row, not each.value or each.value.leaf
-            self.rows[event.stack, row.name] = TensorRow(
-                name=row.name,
-                occurrence=0,
-                location=location(event.stack),
-                shape=row.shape,
-                is_leaf=leaf,
-                status=row.grad.status if row.grad else "none",
-                grad=row.grad,
-                kind="input",
-            )
-        for found in _causes(event) if len(self.causes) < MOST_KEPT else ():
-            self.causes.setdefault(found.key, replace(found, step=step))
-            self.fatal.update([found.key] * event.raised)
+        if len(self.rows) < MOST_KEPT:
+            for each in event.trace.parameters:
+                row, leaf = each.row, not each.value or each.value.leaf
+                self.rows[event.stack, row.name] = TensorRow(
+                    name=row.name,
+                    occurrence=0,
+                    location=location(event.stack),
+                    shape=row.shape,
+                    is_leaf=leaf,
+                    status=row.grad.status if row.grad else "none",
+                    grad=row.grad,
+                    kind="input",
+                )
+        if len(self.causes) < MOST_KEPT:
+            for found in _causes(event):
+                self.causes.setdefault(found.key, replace(found, step=step))
+                if event.raised:
+                    self.fatal.add(found.key)
 
 
 def _causes(event: InputGradient) -> Iterator[Cause]:

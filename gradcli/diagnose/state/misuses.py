@@ -10,6 +10,8 @@ MOST_LINES = 20
 
 
 class Misuses:
+    """The log of calls that cannot do what the script expects, such as reading a None `.grad`."""
+
     def __init__(self) -> None:
         self.self_seeded: dict[object, Occurrence] = {}
         self.empty_reads: dict[object, tuple[int, events.NonLeafGradRead]] = {}

@@ -19,6 +19,8 @@ MOST_ACTS = 100
 
 
 class ReplicaLog:
+    """The log of one rank's weight checksums, and of its actions that could set it apart."""
+
     def __init__(self) -> None:
         self._replica = Replica()
         self._stride = 1
@@ -46,7 +48,8 @@ class ReplicaLog:
                 self._unsynced.clear()
                 if rate is not None and not step % self._stride:
                     rates = self._replica.rates.setdefault(str(step), [])
-                    rates += [rate] * (len(rates) < 4)
+                    if len(rates) < 4:
+                        rates.append(rate)
             case events.GradClip() if event.changed is not False:
                 self._act("clip", event.stack, step, limit=event.limit)
             case events.GradModified(stack=stack) if stack:
@@ -74,8 +77,9 @@ class ReplicaLog:
             return
         (step, sketch), replica, self._waiting = self._waiting, self._replica, None
         numbers: dict[str, list[float]] = {}
-        for stack in sketch.writes if step else ():
-            self._act("write", stack, step)
+        if step:
+            for stack in sketch.writes:
+                self._act("write", stack, step)
         for param in sorted(sketch.homes, key=lambda each: each.name):
             wrapping, peers, made, written = sketch.homes[param]
             if written and not step:

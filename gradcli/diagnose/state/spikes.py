@@ -21,6 +21,8 @@ MOST_LISTED = 8
 
 @dataclass
 class Spike:
+    """A jump of the gradient norm, with the level that it jumped from."""
+
     step: int
     norm: float
     level: float
@@ -33,6 +35,8 @@ class Spike:
 
 
 class Spikes:
+    """The detector of spikes, which keeps the recent norms and the most notable jump."""
+
     def __init__(self) -> None:
         self.main: Spike | None = None  # the first, unless a later one dwarfs it
         self.steps: list[int] = []  # of the first few
@@ -81,7 +85,8 @@ class Spikes:
         self.highest, spike = max(self.highest, norm), Spike(step, norm, level)
         if self._open is None:
             self.count += 1
-            self.steps += [step] * (self.count <= MOST_LISTED)
+            if self.count <= MOST_LISTED:
+                self.steps.append(step)
         if self.would_become_main(norm):
             self.main = self._open = spike
         elif self._open:

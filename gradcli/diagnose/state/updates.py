@@ -50,6 +50,8 @@ class OptimizerSeries:
 
 @dataclass
 class UpdateLog:
+    """The log of what each optimizer's steps found: rates, and gradients left by other losses."""
+
     rates: dict[OptimizerInfo, Rate] = field(default_factory=lambda: defaultdict(Rate))
     leftovers: Counter[ForeignGradient] = field(default_factory=Counter)
     leftover_in: dict[ForeignGradient, tuple[int, dict[str, None]]] = field(default_factory=dict)
@@ -91,9 +93,10 @@ class UpdateLog:
             share.takers.add(optimizer)
             if len(self.served) < MOST_KEPT:
                 self.served[share.made.stack].add(optimizer.created)
-        for key, names in found.items() if len(self.leftovers) < MOST_KEPT else ():
-            self.leftovers[key] += 1
-            self.leftover_in.setdefault(key, (step, {}))[1].update(dict.fromkeys(names))
+        if len(self.leftovers) < MOST_KEPT:
+            for key, names in found.items():
+                self.leftovers[key] += 1
+                self.leftover_in.setdefault(key, (step, {}))[1].update(dict.fromkeys(names))
 
     def update(
         self,
