@@ -17,7 +17,6 @@ from gradcli.diagnose.run_rules import (
     asked,
     cleared,
     collapse,
-    failure_causes,
     frozen,
     hooks,
     labels,
@@ -39,6 +38,7 @@ from gradcli.diagnose.run_rules import (
     wrong_mode,
     zero,
 )
+from gradcli.diagnose.run_rules.failure.causes import explain_failure
 from gradcli.diagnose.state.history import ParamHistory
 from gradcli.diagnose.timeline import Timeline
 from gradcli.diagnose.wording import word
@@ -117,7 +117,7 @@ def judge(timeline: Timeline) -> list[Cause]:
             if each.code != code and each.severity != "info" and each.code in OF_A_CUT
         }
         found = [each for each in found if each.code != code or site(each.stack) not in lines]
-    return list(map(_at_own_line, failure_causes.explain(timeline, found)))
+    return list(map(_at_own_line, explain_failure(timeline, found)))
 
 
 def _at_own_line(found: Cause) -> Cause:

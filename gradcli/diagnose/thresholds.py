@@ -141,6 +141,14 @@ NOTABLE_UNIT_SHARE = 0.5
 
 BLOW_UP = 100
 """Times the first loss."""
+LOSS_RISE, SLIGHT_LOSS_RISE = 2, 1.5
+"""The factor by which a loss has clearly risen. The second suffices if the units then die."""
+ONE_BAD_BATCH = 1000
+"""A loss that grows so many times in one step, after calm ones, is that batch's doing."""
+RATE_RISE = 1.5
+"""Times the first learning rate, for a late blow-up to be blamed on the schedule."""
+WHOLE_LAYER = 0.9
+"""The share of a layer's units that must be dead or saturated for the layer to count as such."""
 OVERSHOOT_SHARE = 0.3
 """Of the steps of a slow blow-up, in which the gradient changes its sign."""
 SWEEP_UPDATES = 5

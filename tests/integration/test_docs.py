@@ -14,7 +14,7 @@ import pytest
 
 from gradcli.report.catalogue import catalogue
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"(?:\$ | +- run: | +entry: |scripts/|torchrun .* -m )?gradcli (.*)")
 PRINTS = {

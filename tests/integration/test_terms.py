@@ -179,7 +179,7 @@ def test_a_loss_built_inside_a_transformers_model():
 
 
 def test_every_format_shows_the_terms(gradcli):
-    vae = Path(__file__).parents[1] / "configs/models/vae.py"
+    vae = Path(__file__).parents[2] / "configs/models/vae.py"
     gradcli("inspect --input 8x16 --terms --steps 2 --out r.json", f"{vae}:VAE")
     for name in ("table", "markdown", "html"):
         shown = gradcli(f"show r.json --format {name}").out

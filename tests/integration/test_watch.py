@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 QUESTIONS = runpy.run_path(str(CONFIGS / "models/questions.py"))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-TENSORS = json.loads((Path(__file__).parent / "data/torchvision-tensors.json").read_text())
+TENSORS = json.loads((Path(__file__).parents[2] / "data/torchvision-tensors.json").read_text())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 MEASURED = re.compile(r"(?<![\w.])-?\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)(?!\.?\w)")
 PRINT_RESULTS = """
 import torch

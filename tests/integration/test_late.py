@@ -194,7 +194,7 @@ def test_a_folder_of_the_users_is_not_overwritten(gradcli, write):
 
 
 def test_a_step_of_format_1_opens(gradcli):
-    shutil.copytree(Path(__file__).parent / "data/step-v1", "kept")
+    shutil.copytree(Path(__file__).parents[1] / "data/step-v1", "kept")
     (found,) = gradcli("check kept/spec.yaml --format json").json["findings"]
     assert brief(found) == ("non-finite", 0, 13, [3])
 

@@ -162,4 +162,6 @@ def test_the_rules_and_the_table_name_the_same_reasons():
 
 def test_judging_imports_no_torch():
     code = "import plain, sys; plain.Run('w').verdict(); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent).returncode == 0
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+    )

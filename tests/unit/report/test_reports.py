@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from gradcli.report.codec import load_report, report_data
 
-SAMPLES = Path(__file__).parent / "data"
+SAMPLES = Path(__file__).parents[2] / "data"
 
 
 @pytest.fixture
