@@ -2,7 +2,7 @@
 
 import math
 
-from gradcli.diagnose.judge import findings
+from gradcli.diagnose.judge import findings, judge
 from gradcli.diagnose.timeline import Timeline
 from gradcli.facts import events
 from gradcli.facts.stacks import Frame
@@ -124,3 +124,8 @@ class Run:
     def verdict(self, end=True):
         self.on_event(*[events.RunEnd()] * end)
         return [(f.code, f.severity, f.subjects, f.step) for f in findings(self.timeline, ())]
+
+    def reasons(self, end=True):
+        """The reason keys of all findings, in one list."""
+        self.on_event(*[events.RunEnd()] * end)
+        return [reason for cause in judge(self.timeline) for reason in cause.reasons]
