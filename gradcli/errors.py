@@ -52,6 +52,16 @@ def listing(names: Sequence[str], most: int = 4, last: str = "and") -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def numbered(noun: str, numbers: Sequence[object], most: int = 8) -> str:
+    """A list such as "rank 0" or "ranks 0, 1 and 6 more". It is empty if there are no numbers."""
+    if not numbers:
+        return ""
+    text = f"{noun if len(numbers) == 1 else noun + 's'} {', '.join(map(str, numbers[:most]))}"
+    if len(numbers) > most:
+        text += f" and {len(numbers) - most:,} more"
+    return text
+
+
 def count(number: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")
     return f"{number:,} {noun if number == 1 else plural}"

@@ -11,17 +11,18 @@ from gradcli.cli.options import with_groups
 from gradcli.version import __version__
 
 app = typer.Typer(
-    help="Find why a PyTorch gradient is None, zero or NaN, and at which line.",
-    epilog="Start with: gradcli inspect resnet18 --input 1x3x64x64",
+    help="A gradient debugger for PyTorch. It says why a model does not learn, a gradient is "
+    "None or NaN, or two runs differ, and at which line, with no edit to your code.",
+    epilog="Start with: gradcli run train.py",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-app.command()(with_groups(inspect.inspect))
-app.command()(with_groups(inspect.check))
 app.command(context_settings=run.SETTINGS)(with_groups(run.run))
+app.command()(with_groups(inspect.check))
+app.command()(with_groups(inspect.inspect))
 app.command()(with_groups(diff.diff))
 app.command()(with_groups(jacobian.jacobian))
 app.command()(with_groups(reference.show))

@@ -57,7 +57,11 @@ def diff(
     ] = False,
     vs: Annotated[
         list[str] | None,
-        option("KEY=VALUE", "B has args.NAME, autocast, dtype, device, compile or accumulate set."),
+        option(
+            "KEY=VALUE",
+            "Compare the model with itself under another setting: args.NAME, autocast, dtype, "
+            "device, compile or accumulate.",
+        ),
     ] = None,
     steps: Annotated[
         tuple[int, int] | None, option("I J", "Train the model, and compare these steps.")
@@ -65,10 +69,11 @@ def diff(
     check: Annotated[bool, switch("--check", "Exit 1 if anything differs.")] = False,
     rtol: Annotated[
         float | None,
-        option("X", "Relative to a gradient's largest element. Default: by dtype.", min=0),
+        option("X", "Tolerance, relative to the largest element. Default: by dtype.", min=0),
     ] = None,
     atol: Annotated[
-        float | None, option("X", "Absolute. Default: from each gradient's rounding.", min=0)
+        float | None,
+        option("X", "Absolute tolerance. Default: each gradient's rounding error.", min=0),
     ] = None,
     destination: Destination,
     filter: Annotated[
@@ -79,7 +84,7 @@ def diff(
     loss: LossOptions,
     looking: WatchOptions,
 ) -> None:
-    """Find where two training runs, models, steps or reports first differ."""
+    """Find where two runs, models or saved reports first differ."""
     destination.check(COMPARISON_FORMATS)
     names = names or []
     reports = [name for name in names if _is_a_report(name)]

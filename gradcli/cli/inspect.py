@@ -54,7 +54,7 @@ def inspect(
     pdb: Pdb = False,
     live: Live = False,
 ) -> None:
-    """Show every gradient of one pass, and what is wrong."""
+    """Like check, and also show every parameter's gradient."""
     view = rows.view(fail_on)
     destination.check()
 
@@ -82,7 +82,7 @@ def check(
     pdb: Pdb = False,
     live: Live = False,
 ) -> None:
-    """Run the same pass as a gate: findings and a verdict."""
+    """Run one forward and backward pass, and report what is wrong."""
     view = replace(Rows().view(fail_on), brief=True)
     destination.check()
     names = list(dict.fromkeys(models or ()))

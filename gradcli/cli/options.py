@@ -55,7 +55,7 @@ MODEL_HELP = (
 )
 Model = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 FailOn = Annotated[
-    str, typer.Option(metavar="LEVEL", help="Exit 1 on a finding of: error, warning or never.")
+    str, typer.Option(metavar="LEVEL", help="The severity that exits 1: error, warning or never.")
 ]
 Pdb = Annotated[bool, switch("--pdb", "Open the debugger at the line of the first error.")]
 Live = Annotated[bool, switch("--live", "Run again whenever the source or the spec is saved.")]
@@ -67,7 +67,8 @@ class ModelOptions:
 
     spec: Annotated[Path | None, option("FILE", "A YAML spec. Flags override it.")] = None
     arg: Annotated[
-        list[str] | None, option("KEY=VALUE", "An argument for the model. Repeatable.")
+        list[str] | None,
+        option("KEY=VALUE", "An argument for the model's constructor. Repeatable."),
     ] = None
     weights: Annotated[
         str | None, option("FILE", "A checkpoint, or a torchvision weights name.")
@@ -77,7 +78,9 @@ class ModelOptions:
     ] = False
     input: Annotated[
         list[str] | None,
-        option("SHAPE", "[NAME=]SHAPE[:DTYPE][:LOW..HIGH], as in 4x8:int64:0..10. Repeatable."),
+        option(
+            "SHAPE", "A random input, as in 4x8 or mask=4x8:bool or 4x8:int64:0..10. Repeatable."
+        ),
     ] = None
     batch: Annotated[
         str | None, option("FILE:NAME", "Real data: a function, Dataset or DataLoader.")
@@ -85,13 +88,17 @@ class ModelOptions:
     output: Annotated[
         str | None, option("PATH", "The part of the output to use: an index, key or dotted path.")
     ] = None
-    seed: Annotated[str | None, option("N", "For torch, NumPy and random. Default: 0.")] = None
+    seed: Annotated[
+        str | None, option("N", "The seed for torch, NumPy and random. Default: 0.")
+    ] = None
     device: Annotated[
         str | None,
         option("NAME", "cpu (default), cuda, cuda:N, mps, xpu, auto, or meta for structure only."),
     ] = None
-    mode: Annotated[str | None, option("NAME", "train (default) or eval.")] = None
-    autocast: Annotated[str | None, option("DTYPE", "bfloat16 or float16.")] = None
+    mode: Annotated[str | None, option("NAME", "The model's mode: train (default) or eval.")] = None
+    autocast: Annotated[str | None, option("DTYPE", "Run under autocast: bfloat16 or float16.")] = (
+        None
+    )
 
     def build(self, model: str | None, *groups: LossOptions | WatchOptions, **more: Any) -> Spec:
         from gradcli.spec.parse import SPEC_SUFFIXES, build_spec, nested, parse_argument
@@ -126,7 +133,7 @@ class LossOptions:
     target: Annotated[str | None, option("SHAPE", "The loss's target, written like an input.")] = (
         None
     )
-    passes: Annotated[str | None, option("N", "Backward passes that add up with no zeroing.")] = (
+    passes: Annotated[str | None, option("N", "Accumulate the gradients of N backward passes.")] = (
         None
     )
     optimizer: Annotated[
@@ -141,13 +148,16 @@ class WatchOptions:
 
     watch: Annotated[
         list[str] | None,
-        option("NAME", "A variable, FILE.py:LINE, module, input or output. Repeatable."),
+        option(
+            "NAME",
+            "Show the gradient of a variable, FILE.py:LINE, module, input or output. Repeatable.",
+        ),
     ] = None
-    activations: Annotated[bool, switch("--activations", "Watch every leaf module's output.")] = (
-        False
-    )
+    activations: Annotated[
+        bool, switch("--activations", "Show the output of every layer, and its gradient.")
+    ] = False
     values: Annotated[
-        bool, switch("--values", "Show the numbers of gradients of up to 1,000 elements.")
+        bool, switch("--values", "Print each gradient of up to 1,000 elements in full.")
     ] = False
     terms: Annotated[bool, switch("--terms", "Show each term of the loss, and its formula.")] = (
         False
@@ -158,11 +168,14 @@ class WatchOptions:
     expect: Annotated[
         list[str] | None,
         option(
-            "WHAT", "learns, trains=GLOB, frozen=GLOB, independent=DIM or causal=DIM. Repeatable."
+            "WHAT",
+            "Fail unless this holds: learns, trains=GLOB, frozen=GLOB, independent=DIM or "
+            "causal=DIM. Repeatable.",
         ),
     ] = None
     allow: Annotated[
-        list[str] | None, option("[CODE:]GLOB", "Make these findings info. Repeatable.")
+        list[str] | None,
+        option("[CODE:]GLOB", "Accept the findings on these parameters. Repeatable."),
     ] = None
 
     def spec(self) -> Spec:

@@ -27,7 +27,8 @@ class Destination:
 
     format: Annotated[str, option("FORMAT", f"{', '.join(FORMATS)}.")] = "table"
     out: Annotated[
-        list[Path] | None, option("FILE", "Also write the form that the suffix names. Repeatable.")
+        list[Path] | None,
+        option("FILE", "Also save the report, as in report.html or .json. Repeatable."),
     ] = None
 
     def check(
@@ -82,9 +83,13 @@ class Rows:
     top: Annotated[int | None, option("N", "Show N rows, by default the largest norms.", min=1)] = (
         None
     )
-    depth: Annotated[int | None, option("N", "Group by the first N parts of a name.", min=1)] = None
+    depth: Annotated[
+        int | None, option("N", "Group the parameters by module, N levels deep.", min=1)
+    ] = None
 
-    all: Annotated[bool, switch("--all", "List every parameter of a training run.")] = False
+    all: Annotated[
+        bool, switch("--all", "List every parameter, and print info findings in full.")
+    ] = False
 
     def view(self, fail_on: str) -> View:
         sort = self.sort and choice("--sort", self.sort, ORDERS)

@@ -64,7 +64,9 @@ class RunOutput:
         self._shown.append((found, time.monotonic()))
 
     def withdraw(self, number: int) -> None:
-        self._say(f"withdrawn: {count(number, 'finding')} above, given the rest of the run")
+        self._say(
+            f"update: the rest of the run has ruled out {count(number, 'finding')} printed above"
+        )
 
     def progress(self, text: str) -> None:
         if self.format == "table":

@@ -27,7 +27,7 @@ def show(
     rows: Rows,
     fail_on: FailOn = "never",
 ) -> None:
-    """Render a saved report, in any format."""
+    """Print a saved report, or convert it to another format."""
     view = rows.view(fail_on)
     destination.check()
     path, number = split_step(report)
@@ -66,7 +66,7 @@ def init(
     out: Annotated[Path | None, option("FILE", "Write it to this new file, not to stdout.")] = None,
     loading: ModelOptions,
 ) -> None:
-    """Write a commented starter spec."""
+    """Write a YAML spec that names a model, its inputs and its loss."""
     from gradcli.spec.starter import starter
 
     text = starter(loading.build(model), out.parent if out else Path())

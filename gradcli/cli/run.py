@@ -25,7 +25,8 @@ class LoopOptions:
 
     max_steps: Annotated[int | None, option("N", "Stop the training after N steps.", min=1)] = None
     trace_step: Annotated[
-        list[str] | None, option("N", "Also trace this step, or the steps FIRST-LAST. Repeatable.")
+        list[str] | None,
+        option("N", "Also trace every op of step N, or of FIRST-LAST. Repeatable."),
     ] = None
     fail_fast: Annotated[
         bool, switch("--fail-fast", "Stop the training at the first finding that fails the run.")
@@ -74,7 +75,7 @@ def run(
     rows: Rows,
     fail_on: FailOn = "error",
 ) -> None:
-    """Watch a training job, with no edit to its code.
+    """Run a training job unedited, and report what goes wrong.
 
     gradcli's own flags go before the script. The report goes to stderr.
     """

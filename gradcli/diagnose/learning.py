@@ -138,8 +138,8 @@ def _why_no_loss(timeline: Timeline, usable: list[LossSeries]) -> str:
     if usable:
         return "too few batches have targets that differ, so shuffling shows nothing"
     if timeline.compiled:
-        return "the loss is inside compiled code, or is no function that gradcli knows"
-    return "the loss is no function of predictions and targets that gradcli knows"
+        return "the loss is inside compiled code, or is not a standard one such as MSE"
+    return "the loss is not a standard one, such as cross-entropy or MSE"
 
 
 def _doubt(timeline: Timeline, trends: list[LossTrend]) -> str:
@@ -155,7 +155,7 @@ def _doubt(timeline: Timeline, trends: list[LossTrend]) -> str:
     if timeline.forward.teaches_itself or timeline.losses.went_negative:
         return "the targets come from a model, as in reinforcement learning, and may keep moving"
     if sum(each.mean("share") for each in trends) < thresholds.MAIN_LOSS_SHARE:
-        return "most of the loss is no function of predictions and targets that gradcli knows"
+        return "most of the loss is not a standard one, such as cross-entropy or MSE"
     return ""
 
 
@@ -163,8 +163,8 @@ def _progress(trend: LossTrend) -> str:
     first, constant = trend.early[0], trend.mean("constant")
     text = (
         f"the {trend.series.first.name} went from {first.loss:.3g} at step {first.step} to "
-        f"{trend.mean('loss'):.3g} in {trend.steps}; with the predictions shuffled it is "
-        f"{trend.mean('shuffled'):.3g}"
+        f"{trend.mean('loss'):.3g} in {trend.steps}; with the predictions shuffled across the "
+        f"batch, it would be {trend.mean('shuffled'):.3g}"
     )
     if trend.mean("loss") > thresholds.POOR_LOSS * constant:
         return f"{text}, but a constant prediction would get about {constant:.3g}"
@@ -176,7 +176,8 @@ def _standstill(trend: LossTrend) -> str:
     text = f"the {trend.series.first.name} is {loss:.3g} in {trend.steps}"
     if classes and math.isclose(loss, math.log(classes), rel_tol=thresholds.LEARNED_GAIN):
         text += f", which is chance for {classes:,} classes"
-    return f"{text}; it is no worse with the predictions shuffled ({trend.mean('shuffled'):.3g})"
+    shuffled = trend.mean("shuffled")
+    return f"{text}; it is no worse ({shuffled:.3g}) with the predictions shuffled across the batch"
 
 
 def data_ranges(timeline: Timeline) -> list[DataRange]:

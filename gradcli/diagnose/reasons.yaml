@@ -53,28 +53,28 @@ headlines:
   graph-reused: backward reaches a graph that an earlier backward has freed
   wrong-backward: the backward of `{function}` is not the derivative of its forward
   not-in-optimizer: &omitted >-
-    {subjects:parameters} [gets gradients and is|get gradients and are] never updated
-  no-update: "{subjects:parameters} [gets gradients and never moves|get gradients and never move]"
+    {subjects:parameters} [gets gradients but is|get gradients but are] never updated
+  no-update: "{subjects:parameters} [gets gradients but never changes|get gradients but never change]"
 
 cut:
   detached:
-    note: "{op:bare} passes the numbers on to the loss without their history"
+    note: "{op:bare} passes the values on to the loss, but cuts the autograd graph"
     help:
       detach: remove `.detach()`, or freeze {it:module} if it should not train
       data: use the tensor itself in place of `.data`
-      data=: pass the tensor to the op, as in `F.linear(x, weight)`; `.data` takes no history
-      _values: use `.values()`, which keeps the history
+      data=: pass the tensor to the op, as in `F.linear(x, weight)`; `.data` is outside the graph
+      _values: use `.values()`, which stays in the graph
       state_dict: use `dict(module.named_parameters())`; a state dict holds detached tensors
       __float__: keep it a tensor, with torch ops in place of `math` and `float()`
-      __deepcopy__: use the original; a copy starts a new history
-      Parameter: use the computed tensor as it is; wrapping it starts a new history
-      Variable: use the tensor as it is; `Variable` starts a new history
+      __deepcopy__: use the original; a copy is a new leaf
+      Parameter: use the computed tensor as it is; wrapping it makes a new leaf
+      Variable: use the tensor as it is; `Variable` makes a new leaf
       autograd.grad: pass `create_graph=True`, so that the derivative can be differentiated
       tensor: &copy use the tensor as it is, or join several with `torch.stack` or `torch.cat`
       as_tensor: *copy
       new_tensor: *copy
       asarray: *copy
-      item: &number keep it a tensor; a Python number has no history
+      item: &number keep it a tensor; autograd cannot follow a Python number
       tolist: *number
       all_gather: &gather >-
         put this rank's own tensor back among the gathered ones, or use
@@ -86,7 +86,7 @@ cut:
     help:
       sample: use `.rsample()`, or put `log_prob()` of the sample in the loss
       long: &round >-
-        keep it floating; to round it, use a straight-through `x + (x.round() - x).detach()`
+        keep it a float; to round it, use a straight-through `x + (x.round() - x).detach()`
       int: *round
   no-grad:
     note: gradients are off where the forward pass uses {it:module}
@@ -103,7 +103,7 @@ cut:
     note: "{op:bare} runs with gradients off, and was not given {it:module} as a tensor argument"
     help: pass each such tensor to `apply`, and return its gradient from `backward`
   numpy:
-    help: stay with torch ops, or wrap any NumPy maths in an `autograd.Function`
+    help: stay with torch ops, or wrap any NumPy code in an `autograd.Function`
   straight-through:
     help: a straight-through estimator is `x + (f(x) - x).detach()`
   passed-over:
@@ -117,7 +117,7 @@ cut:
 missing:
   output-ignored:
     note: this value is returned as `{output}`, which the loss does not read
-    help: add `{output}` to the loss, or `allow` these parameters if that is meant
+    help: add `{output}` to the loss, or `allow` these parameters if that is intended
   dropped:
     note: the result of {op:bare} on this line never reaches the loss
   unused:
@@ -136,7 +136,7 @@ missing:
     note: a part of the forward pass was not traced, as happens in another thread
     help: run the model in the main thread, without `DataParallel`, for the cause
   through:
-    note: its way to the loss leads through {op:bare} on this line
+    note: its path to the loss leads through {op:bare} on this line
     help:
       autograd.grad: a derivative does not depend on a constant term; freeze or remove such a bias
   through-function:
@@ -180,7 +180,7 @@ graphless:
     says: &graphless the loss has no graph, so `backward()` cannot run
   cut:
     says: *graphless
-    note: its history ends at {op:bare}
+    note: its graph is cut at {op:bare}
   switched-off:
     says: *graphless
     note: gradients are still switched off
@@ -234,7 +234,7 @@ stray:
 
 zero:
   unseen:
-    note: the graph is whole; the op that zeroes the gradient was not seen
+    note: the graph is not cut, and the op that zeroes the gradient was not seen
     help: ""
   chance:
     note: a random mask, as in stochastic depth, dropped this branch in this pass
@@ -257,7 +257,7 @@ zero:
     help: check the probability or the threshold of that mask
     also: &origin {origin: the zeros come from here}
   shift:
-    note: a shift that a later softmax, normalisation or difference removes has no gradient
+    note: a shift that a later softmax, normalization or difference removes has no gradient
     help: ""
   starts:
     note: >-
@@ -265,7 +265,7 @@ zero:
       first updates
     help: ""
   factor-starts:
-    note: a learnt factor starts at zero, which blocks the gradient only until the first updates
+    note: a learned factor starts at zero, which blocks the gradient only until the first updates
     help: ""
   mutual:
     note: "{zeros:list} are all zero, and each one's gradient is a multiple of another"
@@ -288,7 +288,7 @@ zero:
     help: check `dim`, and that there is more than one class or key
   cancels:
     note: the gradients that {op} passes back cancel out exactly
-    help: check for a value that is subtracted from itself, or normalised over one element
+    help: check for a value that is subtracted from itself, or normalized over one element
   step:
     note: the derivative of {op} is zero everywhere
     help: use a straight-through estimator, `x + (f(x) - x).detach()`, as the last op
@@ -320,10 +320,10 @@ nonfinite:
       [gets a non-finite gradient|get non-finite gradients]
   weights:
     says: "{subjects:parameters} [holds|hold] NaN at the end of the run"
-    note: no backward pass that was seen gave one, so it came from an update, or out of sight
+    note: no gradient was NaN, so it came from an update or from code that was not watched
     help: check the optimizer's `eps` and the weights' dtype, and code that writes to the weights
   unseen:
-    note: where the value is born was not seen
+    note: the op that first gave this value was not traced
     help: ""
   elsewhere:
     note: this pass made [it|them] finite; the rest came from another rank, a hook or an earlier pass
@@ -359,9 +359,9 @@ nonfinite:
   half-update:
     help: keep the weights in float32; in float16, an `eps` such as Adam's rounds to 0
   forward:
-    note: "born in forward: {op} gives {summary}"
+    note: "it first appears in the forward pass: {op} gives {summary}"
   backward:
-    note: "born in backward: the derivative of {op} gives {summary}"
+    note: "it first appears in the backward pass: the derivative of {op} gives {summary}"
   hazard:
     note: "{hazard}"
   placeholder:
@@ -498,7 +498,7 @@ tampered:
 
 term:
   dead:
-    note: it shows in the loss's value, and trains nothing
+    note: the term adds to the loss's value, but trains nothing
   itself:
     says: a term of the loss compares a value with itself
     note: both operands of {op:bare} are computed alike, so it is the same for any weights
@@ -510,7 +510,7 @@ term:
 
 path:
   partial:
-    note: other paths still give a gradient, so it looks plausible and is not the loss's derivative
+    note: other paths still give a gradient, which looks plausible but is incomplete
   sample:
     note: "{op:bare} passes no gradient to its distribution, whose density the loss never uses"
     help: use `.rsample()` or `mean + std * torch.randn_like(mean)`, or put `log_prob()` in the loss
@@ -534,7 +534,7 @@ scale:
     says: "{subjects:parameters} [gets a huge gradient|get huge gradients]"
     note: the RMS gradient of `{peak}` is {high:.1e}
   few-values:
-    note: a batch normalisation sees only {fewest} values, which inflates gradients
+    note: a batch normalization sees only {fewest} values, which inflates gradients
     help: use a larger input or batch
   vanishing:
     says: "{subjects:parameters} [gets a vanishing gradient|get vanishing gradients]"
@@ -545,14 +545,14 @@ scale:
     note: it fades over the steps of a recurrent layer
     help: feed this result in at every step, or shorten the sequence
   untrained-norm:
-    note: in eval mode, a batch normalisation that was never trained does not normalise
+    note: in eval mode, a batch normalization that was never trained does not normalize
     help: use train mode, or load trained weights
 
 omitted:
   in-forward:
     says: *omitted
     note: it is created in the forward pass, after the optimizer was
-    help: create it in `__init__`; `nn.LazyLinear` and its kin find their own size
+    help: create it in `__init__`; lazy modules such as `nn.LazyLinear` infer their size
   by-hand:
     note: the script updates other parameters by hand, and not these
   too-late:
@@ -566,7 +566,7 @@ omitted:
     note: the optimizer holds other tensors of these shapes, as from an earlier model or a copy
     help: create the optimizer from this model's parameters, after the model is built and loaded
   left-out:
-    note: left out of this optimizer[optimizers?|, and of every other]
+    note: "[it is|they are] missing from this optimizer[optimizers?|, and from every other]"
   fixed:
     note: its model is in eval mode, and seems to serve as a fixed function
     help: "`requires_grad_(False)` would save the work"
@@ -638,7 +638,7 @@ order:
     note: "{name} keeps state between steps, and each one loses it after a single update"
     help: make it once, before the loop
   seeded:
-    says: this backward is seeded with the loss itself
+    says: this backward is given the loss itself as its `gradient` argument
     note: its argument multiplies every gradient by the loss
     help: call `backward()` with no argument, on a scalar
 
@@ -674,7 +674,7 @@ retained:
   chained:
     note: &alive the graphs of {steps} steps are alive, and each step adds one
     says: this chains the graph of each step to the next
-    help: carry over `.item()` or `.detach()` of it
+    help: call `.item()` or `.detach()` on the tensor before carrying it over
   collected:
     says: this keeps the graphs of finished steps alive
     note: *alive
@@ -683,7 +683,7 @@ leak:
   reaches:
     note:
       - a change at index {index} of the input's dimension {dim} changes the output at {reached}
-      - from {op} on, that change is no longer confined
+      - from {op} on, that change spreads to other indices
   mask:
     note: its mask lets it through
     help: hide every later position, and none other, as `triu(diagonal=1)` does
@@ -699,10 +699,10 @@ ranks:
     says: "{subjects:parameters} [differs|differ] between ranks"
     note: by step {step}, by up to {share:.1e} of a weight's norm
   between:
-    note: they were last seen alike as step {before} began
+    note: they were last seen equal as step {before} began
   from-the-start:
     note: they differ before the first update; DDP copies rank 0's weights only as it wraps a model
-    help: load or initialise the weights before wrapping, or alike on every rank
+    help: load or initialize the weights before wrapping, or equally on every rank
   only-some:
     note: this {kind} runs only on {ranks}
     help: run it on every rank, and keep only the logging to one
@@ -722,29 +722,29 @@ ranks:
     note: the model was moved or cast after DDP wrapped it here, which lost DDP's gradient hooks
     help: call `.to()`, `.double()` and the like before wrapping the model
   outside:
-    note: they start alike on every rank, and no DDP wrapper holds them
+    note: they start equal on every rank, and no DDP wrapper holds them
     help: wrap them with the model, or average their gradients with `all_reduce`
   never-averaged:
-    note: they start alike, no DDP wraps them, and each rank's update here goes its own way
+    note: they start equal, no DDP wraps them, and each rank applies its own gradients here
     help: wrap the model in DDP, or `all_reduce` each `.grad` itself, in place, before the update
   bypass:
-    note: this forward pass goes past the DDP wrapper, so its gradients are not averaged
+    note: this forward pass bypasses the DDP wrapper, so its gradients are not averaged
     help: call the wrapper itself, and compute the rest in the model's `forward`
   no-sync:
     note: this pass runs under `no_sync`, and is the last before the update
     help: run the forward and backward pass just before `step()` outside `no_sync`
   edit:
     note: this changes the gradients after they were averaged
-    help: change them alike on every rank, or before they are averaged, in a hook
+    help: change them equally on every rank, or before they are averaged, in a hook
   write:
     note: this writes to the weights outside the optimizer
     help: write the same on every rank, or broadcast the weights afterwards
   unknown:
-    note: every rank was seen to do the same; what sets them apart was not seen
+    note: every rank was seen to do the same; the cause of the difference was not seen
 
 input:
   cut:
-    help: keep its history at this line, so that the outputs depend on it
+    help: do not cut the graph at this line, so that the outputs depend on the tensor
   asked:
     also: {asked: asked for here}
     says: "{subjects:parameters} gets no gradient from `autograd.grad`"
@@ -764,7 +764,7 @@ input:
 
 learning:
   none:
-    says: the loss is no better than with the predictions shuffled
+    says: the model predicts no better than if it ignored its inputs
   data:
     note: "{ranges}"
   dead:
@@ -814,7 +814,7 @@ learning:
   probed:
     says: the run does not learn at a learning rate of {rate:.3g}, and does at {better:.3g}
     note: >-
-      from the same first weights, the loss on held-out batches reaches {loss:.3g} and
+      from the same initial weights, the loss on held-out batches reaches {loss:.3g} and
       {better_loss:.3g}
     help: try a rate near {better:.3g}
 
@@ -844,7 +844,7 @@ mode:
     note: it normalizes each sample by itself in training, and by running averages in eval mode
     help: use larger batches, or GroupNorm
   may-be-meant:
-    note: &meant this may be meant, and only you can tell
+    note: &meant this may be intended, and only you can tell
 
 labels:
   not-log:
@@ -891,7 +891,7 @@ data:
     help: loop over the DataLoader, or create its iterator once, before the loop
   ranks:
     says: all {ranks} ranks train on the same batches
-    note: their first {batches} batches are equal, so the further ranks add nothing
+    note: their first {batches} batches are equal, so the extra ranks add nothing
     help: give the DataLoader a `DistributedSampler`
   may-be-meant:
     note: *meant
@@ -910,7 +910,7 @@ expect:
     help: give [it|them] to an optimizer, at a rate that changes the weights
   rounded:
     says: "{subjects:parameters} never [moves|move]"
-    note: the optimizer steps [it|them], by less than rounding can hold
+    note: the optimizer steps [it|them], but each update is lost to rounding
     help: raise the learning rate, or train for more steps
 
 unmoved:
@@ -924,7 +924,7 @@ unmoved:
     note: the learning rate is 0, and this scheduler has not raised it
     help: call `scheduler.step()` after `optimizer.step()`
   collapsed:
-    says: the learning rate collapses while the run has most of its way to go
+    says: the learning rate falls to almost zero in the first half of the run
     note: >-
       it is below a thousandth of its peak of {peak:g} for good after {before:,} of {updates:,}
       updates, and ends at {rate:.3g}
@@ -971,7 +971,7 @@ hooks:
 
 run:
   gone:
-    note: it was gone by step {gone}
+    note: this had stopped by step {gone}
     help: ""
   untraced:
     help: this step was not traced; for the cause, {rerun}

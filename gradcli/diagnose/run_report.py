@@ -72,16 +72,26 @@ def _not_seen(timeline: Timeline) -> Iterator[str]:
         yield "no backward pass gave a gradient to any parameter"
     traced, steps = timeline.traced_steps, timeline.step_count
     if timeline.passes and traced + (timeline.step.traced and not timeline.end) < steps:
-        yield (
-            f"{traced} of {count(steps, 'step')} were traced; "
-            "of the rest, the loss and the gradient norm were read"
-        )
+        yield _traced_steps(timeline)
     if skips := timeline.scaler_skips:
         who = "the script" if timeline.has_own_scale else "the GradScaler"
         yield f"{who} skipped {count(skips, 'step')} after an overflow"
     if timeline.has_own_scale:
         yield "the script scales its loss for float16; all figures are shown without that scale"
     if timeline.compiled:
-        yield "compiled code was not traced inside; TORCHDYNAMO_DISABLE=1 runs it eagerly"
+        yield "ops inside compiled code were not traced; set TORCHDYNAMO_DISABLE=1 to trace them"
     if not timeline.end:
         yield "this report was saved while the script was still running"
+
+
+def _traced_steps(timeline: Timeline) -> str:
+    """The note that says which steps were traced, and what was recorded in the others."""
+    spans, others = timeline.traced_spans, timeline.step_count - timeline.traced_steps
+    recorded = "the loss and the gradient norms were recorded"
+    if not spans:
+        return f"no step was traced op by op; {recorded}"
+    text = ", ".join(f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in spans)
+    if more := timeline.traced_steps - sum(map(len, spans)):
+        text += f" and {more:,} more"
+    noun = "step" if timeline.traced_steps == 1 else "steps"
+    return f"traced {noun} {text} op by op; in the other {count(others, 'step')}, {recorded}"

@@ -1,6 +1,7 @@
-"""Every number that decides whether there is a finding, and how severe it is.
+"""The numbers that decide whether there is a finding, and how severe it is.
 
-Limits on memory and on the length of a message stay with the code that they bound.
+Allowances for rounding, and limits on memory or on the length of a message, stay with the code that
+uses them. `scripts/mutate` checks that a test notices a change to each number here.
 """
 
 from typing import NamedTuple
@@ -8,11 +9,11 @@ from typing import NamedTuple
 # How long to wait, in steps or backward passes.
 
 PATIENCE = 10
-"""While a script still runs: before saying that something never happens."""
+"""While a script still runs, wait for so many steps before saying that something never happens."""
 HABIT = 2
 """Once a run has ended: how often something must have happened to be a habit of its loop."""
 STREAK = 5
-"""For which a gradient that was healthy must have stayed away, zero or faded."""
+"""A gradient that was healthy must be missing, zero or vanishing for so many steps in a row."""
 STREAK_OVER_EARLIER_ZEROS = 2
 """A streak of zeros must also be so many times as long as any that has ended."""
 STREAK_OVER_EARLIER_GAPS = 3
@@ -20,20 +21,20 @@ STREAK_OVER_EARLIER_GAPS = 3
 SHORT_RUN = 50
 """In fewer steps, a rare branch may never be taken."""
 UNWRITTEN_PASSES = 3
-"""With gradients and no optimizer, before saying that nothing updates the weights."""
+"""Report that nothing updates the weights after so many passes without an optimizer."""
 UNSTEPPED_PASSES = 500
 """While a script still runs: an optimizer may be accumulating for so long."""
 MASKED_STEPS = 3
-"""In which weights under a gradient mask have moved."""
+"""Report weights that move under a gradient mask once they have done so in so many steps."""
 RETAINED_GROWTH_STEPS = 6
-"""In a row, each of which leaves one more graph alive."""
+"""Report retained graphs once their number has grown in so many steps in a row."""
 REBUILT_STEPS = 2
-"""In which a layer was initialised anew, used and dropped."""
+"""Report a layer that is built anew, used and dropped in so many steps."""
 
 # NaN and Inf.
 
 SCALER_SKIPS_AT_END = 8
-"""Overflows in a row with which a run ends."""
+"""Occasional overflows are normal under a GradScaler. Report a run that ends with so many."""
 SCALER_NONFINITE_LOSSES = 3
 """Overflows in a row with a loss that is itself not finite, which no lower scale can cure."""
 SMALLEST_OVERFLOW = 6e4
@@ -68,11 +69,11 @@ SPIKE_FEWEST_STEPS = 20
 SPIKE_ABOVE_MEDIAN = 10
 SPIKE_ABOVE_HIGHEST = 4
 SPIKE_NEW_LEVEL_STEPS = 10
-"""In a row, after which a jump has come to stay."""
+"""After so many high steps in a row, the jump counts as a new level."""
 SPIKE_LEAST_GROWTH = 3.0
-"""Over an ordinary pass, for a tensor to be where the spike starts."""
+"""A spike starts at a tensor that is so many times larger than in an ordinary pass."""
 SPIKE_SUBJECT_SHARE = 0.1
-"""Of the whole norm, for a parameter to be named."""
+"""A parameter is named if it has this share of the whole gradient norm."""
 SPIKE_REPLAY_SHARE = 0.1
 """Of a pass's part of the norm, which its replay must reach to count as the same spike."""
 
@@ -83,12 +84,12 @@ CLIP_ONLY_MEASURES = 1e4
 CLIP_SCALED_TOO = 16
 """A limit within this factor of a GradScaler's scale has been multiplied by it."""
 RATE_COLLAPSE = 1e-3
-"""Of the highest rate so far."""
+"""A learning rate has collapsed if it is below this share of its peak."""
 
 # Freezing.
 
 MISSPELT_LIKENESS = 0.85
-"""Of an attribute's name to `requires_grad`."""
+"""An attribute whose name is so similar to `requires_grad` is taken for a misspelling."""
 
 # Ranks.
 

@@ -51,6 +51,9 @@ SAME_NORM = 1e-5  # a gradient whose norm has changed by more has been clipped o
 IDLE = ("none", "zero", "frozen")
 
 
+MOST_TRACED_SPANS = 4
+
+
 class Timeline:
     """All that the rules know of a run. The step machine tells it where each step ends."""
 
@@ -75,6 +78,7 @@ class Timeline:
         self.wasted: deque[GradContribution] = deque(maxlen=200)
         self.applied_as_made: set[Stack] = set()  # backward calls whose gradients went in unchanged
         self.passes = self.traced_steps = self.scaler_skips = 0
+        self.traced_spans: list[range] = []  # the first few stretches of traced steps
         self.end: events.RunEnd | None = None
         self.has_own_scale = False  # the script scales its loss without a GradScaler
         self.compiled = False  # compiled code has run, which cannot be traced inside
@@ -454,6 +458,7 @@ class Timeline:
 
     def _restart(self) -> None:
         self.step.number = self.traced_steps = 0
+        self.traced_spans.clear()
         self.record.clear()
         self.segments.kept.clear()
         self._last_applied = None
@@ -510,9 +515,18 @@ class Timeline:
                 self.spikes.see(record.step, record.grad_norm)
                 self.missing_grad_streaks.see_norm(record.grad_norm, self.step.traced)
 
+    def _count_traced(self, number: int) -> None:
+        self.traced_steps += 1
+        spans = self.traced_spans
+        if spans and spans[-1].stop == number:
+            spans[-1] = range(spans[-1].start, number + 1)
+        elif len(spans) < MOST_TRACED_SPANS:
+            spans.append(range(number, number + 1))
+
     def _close(self) -> None:
         step = self.step
-        self.traced_steps += step.traced
+        if step.traced:
+            self._count_traced(step.number)
         turns = len(self.optimizers) > 1
         for history, (row, why, _) in (step.latest | step.applied).items():
             due = not turns or not step.stepped.isdisjoint(history.of.optimizers)

@@ -29,7 +29,7 @@ class Script:
     def __init__(self, words: Sequence[str], as_module: bool) -> None:
         self.words, self.as_module = list(words), as_module
         self.folder = os.getcwd() if as_module else str(Path(words[0]).resolve().parent)
-        self.command = shlex.join(["-m"] * as_module + self.words)
+        self.command = shlex.join(["-m", *self.words] if as_module else self.words)
         self.file = _top_module(words[0]) if as_module else os.path.abspath(words[0])
         if not as_module:
             require_file(Path(words[0]))

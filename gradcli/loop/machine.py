@@ -211,6 +211,8 @@ class StepMachine:
         elif not self._saw_update:  # only a write by hand can show that a step is over
             self.detect_changes(everything=False)
         measures = self._measures()
+        if measures and self._reading_deferred:  # a step whose first passes were not measured
+            self._read_late()
         self._begin_segment(call, always=measures)
         prepared = meter.prepare(call) if measures else None
         meter.note_if_auxiliary(call, prepared)
@@ -371,7 +373,7 @@ class StepMachine:
         """They are about to be unscaled or clipped, and their figures are those from before."""
         if self.last_backward_measured:
             self.detect_changes()
-        elif self._reading_deferred and self._edits_gradients:
+        elif self._reading_deferred:
             self._read_late()
 
     def enter_update(self) -> None:

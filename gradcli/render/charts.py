@@ -17,10 +17,12 @@ MOST_CELLS = 30_000
 MARKS: dict[Status, tuple[str, str, str]] = {
     "none": ("None", "✕", "#c62828"),
     "zero": ("zero", "○", "#b26a00"),
-    "non-finite": ("NaN or Inf", "▲", "#8e24aa"),
+    "non-finite": ("NaN or Inf", "▲", "#7f0000"),
     "frozen": ("frozen", "□", "#78909c"),
 }
-LINES = ("#1565c0", "#90a4ae", "#ef6c00", "#2e7d32", "#8e24aa", "#c62828", "#00838f", "#6d4c41")
+LINES = ("#1565c0", "#90a4ae", "#00838f", "#2e7d32", "#5e35b1", "#263238", "#9e9d24", "#6d4c41")
+SEVERITY_COLORS = {"error": "#c62828", "warning": "#b26a00", "info": "#5c6878"}
+"""Red and amber stand for problems alone, so no line has them."""
 SHADES = ("#dcebf7", "#bbd6ee", "#97bfe4", "#70a5d6", "#4c89c4", "#306cab", "#1c508a", "#0d3361")
 
 Point = tuple[str, Status | None, float | None]
@@ -48,7 +50,7 @@ def flow(series: dict[str, list[Point]]) -> list[Plot]:
     sizes = (rms for points in series.values() for _, s, rms in points if s == "ok" and rms)
     scale = Scale(sizes, log=True, margin=0.12)
     plot = Plot(320 + _room(names), max(80, _room(names) // 2), _room(names))
-    plot.y_axis(scale.ticks(), "RMS gradient")
+    plot.y_axis(scale.ticks(), "gradient RMS (log scale)")
     plot.x_axis(_names(names, MOST_LABELS))
     for row, ((title, points), color) in enumerate(zip(series.items(), LINES)):
         plot.key("●", color, title)
@@ -80,7 +82,7 @@ def heat_map(steps: dict[int, list[Point]]) -> list[Plot]:
         if status == "ok" and rms:
             level = min(int(scale(rms) * levels), levels - 1)
             least = 10 ** (scale.low + level / levels * (scale.high - scale.low))
-            return SHADES[level], f"{least:.0e}"
+            return SHADES[level], f"≥ {least:.1e}"
         return (MARKS[status][2], MARKS[status][0]) if status in MARKS else None
 
     areas: dict[tuple[str, str], list[Sequence[float]]] = defaultdict(list)
@@ -123,7 +125,7 @@ def shares(rows: list[TermRow]) -> list[Plot]:
 def _by_step(series: list[tuple[str, dict[int, float | None]]], title: str, steps: Scale) -> Plot:
     values = [v for _, points in series for v in points.values() if v is not None and _plottable(v)]
     scale, plot = Scale(values, log=True), Plot(240)
-    plot.y_axis(scale.ticks(), title)
+    plot.y_axis(scale.ticks(), f"{title} (log scale)" if scale.log else title)
     plot.x_axis(steps.ticks(least_step=1), "step")
     for (name, points), color in zip(series, cycle(LINES)):
         if name:
@@ -144,16 +146,19 @@ def over_steps(terms: list[tuple[str, dict[int, TermRow]]]) -> list[Plot]:
 def curve(points: list[model.Point], findings: list[Finding]) -> list[Plot]:
     """The loss above the gradient norm, with a curve per model and a line at each finding."""
     steps = Scale([point.step for point in points], margin=0.01)
-    marked: dict[int, dict[str, None]] = defaultdict(dict)
+    marked: dict[int, list[Finding]] = defaultdict(list)
     for found in findings:
-        marked[found.step][found.code] = None
+        if found.step or found.severity != "info":
+            marked[found.step].append(found)
     plots = []
     for field, title in (("loss", "loss"), ("grad_norm", "gradient norm")):
         by_model = groupby(points, lambda point: point.segment)
         series = [("", {p.step: getattr(p, field) for p in own}) for _, own in by_model]
         plot = _by_step(series, title, steps)
-        for row, (step, codes) in enumerate(sorted(marked.items())):
-            _mark_step(plot, steps(step), f"{', '.join(codes)} (step {step:,})", row)
+        for row, (step, here) in enumerate(sorted(marked.items())):
+            codes = ", ".join(dict.fromkeys(found.code for found in here))
+            worst = min((found.severity for found in here), key=model.SEVERITIES.index)
+            _mark_step(plot, steps(step), f"{codes} (step {step:,})", worst, row)
         plots.append(plot)
     return plots
 
@@ -171,12 +176,13 @@ def two_curves(result: Comparison) -> list[Plot]:
         plots.append(plot := _by_step(series, title, steps))
         if (step := result.marked_step) is not None:
             what = "first difference" if result.first_difference else "rounding hides the rest"
-            _mark_step(plot, steps(step), f"{what} (step {step:,})", 0)
+            severity = "error" if result.first_difference else "warning"
+            _mark_step(plot, steps(step), f"{what} (step {step:,})", severity)
     return plots
 
 
-def _mark_step(plot: Plot, share: float, text: str, row: int) -> None:
-    color = MARKS["none"][2]
+def _mark_step(plot: Plot, share: float, text: str, severity: str, row: int = 0) -> None:
+    color = SEVERITY_COLORS[severity]
     plot.line([(share, 0), (share, 1)], color, stroke_dasharray="2 4")
     x, y = plot.at(share, 1)
     anchor = "end" if share > 0.5 else "start"

@@ -17,10 +17,12 @@ def add_to(page: Page, report: Report) -> None:
         return
     page.gap()
     steps = range(report.curve[0].step, report.curve[-1].step + 1)
+    page.line((f"Steps {steps[0]} to {steps[-1]}", "dim"))
     for field, title in FIGURES.items():
         (picture,), low, high = pictures([{p.step: getattr(p, field) for p in report.curve}], steps)
         if low is not None:
-            page.line((f"{title:<11}", "dim"), (picture, "cyan"), f"  in [{low:.3g}, {high:.3g}]")
+            ends = f"  min {low:.3g}, max {high:.3g}"
+            page.line((f"{title:<11}", "dim"), (picture, "cyan"), ends)
 
 
 def pictures(

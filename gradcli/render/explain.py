@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from gradcli.render.table import STYLES
-from gradcli.render.terminal import Page
+from gradcli.render.terminal import STYLES, Page
 from gradcli.render.view import View
 from gradcli.report.catalogue import Entry, catalogue
 

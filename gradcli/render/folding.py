@@ -13,6 +13,14 @@ MOST_ROWS, MOST_GROUPS, MOST_ALONE = 20, 10, 8
 FAR = 100  # times the median of its peers, or a share of it
 
 
+def frozen_apart(rows: list[ParameterRow]) -> tuple[list[ParameterRow], list[ParameterRow]]:
+    """The rows to show, and the frozen ones that are set aside because they would crowd those."""
+    frozen = [row for row in rows if row.status == "frozen"]
+    if len(rows) <= MOST_ROWS or len(frozen) == len(rows):
+        return rows, []
+    return [row for row in rows if row.status != "frozen"], frozen
+
+
 def far_from_peers(rows: list[ParameterRow]) -> dict[str, str]:
     """A layer's peers are the matrices of its shape. Others differ by orders in a healthy model."""
     peers: dict[tuple[int, ...], dict[str, float]] = defaultdict(dict)
@@ -33,7 +41,9 @@ def folded(rows: list[ParameterRow], marked: Collection[str]) -> list[tuple[str,
     if len(rows) <= MOST_ROWS:
         return [(row.name, [row.name]) for row in rows]
     odd = [row.name for row in rows if row.status not in ("ok", "frozen")]
-    alone = {*list(marked)[:MOST_ALONE], *odd * (len(odd) <= MOST_ALONE)}
+    alone = set(list(marked)[:MOST_ALONE])
+    if len(odd) <= MOST_ALONE:
+        alone.update(odd)
 
     def groups(depth: int) -> dict[tuple[str, str], list[str]]:
         found: dict[tuple[str, str], list[str]] = defaultdict(list)

@@ -19,7 +19,7 @@ def report(result: Report, view: View) -> str:
         lines.append(_command(LEVELS[found.severity], properties, text))
     for note in result.skipped:
         lines.append(
-            _command("notice" if result.complete else "error", {"title": "gradcli skipped"}, note)
+            _command("notice" if result.complete else "error", {"title": "gradcli note"}, note)
         )
     for label, text in learning.lines(result):
         lines.append(_command("notice", {"title": f"gradcli {label}"}, text))

@@ -8,7 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from gradcli.errors import count
 from gradcli.render import charts, learning, outline, runs, segments, terms, updates, words
+from gradcli.render.folding import frozen_apart
 from gradcli.render.view import View, zero_share
 from gradcli.report.comparison import Comparison
 from gradcli.report.model import ParameterRow, Report, TensorRow
@@ -37,10 +39,10 @@ def fragment(result: Report, view: View) -> str:
 
 def _figures(result: Report, view: View) -> dict[str, Any]:
     def points(rows: list[ParameterRow]) -> list[charts.Point]:
-        return [
-            (row.name, row.status, row.grad.rms if row.grad else None) for row in view.grouped(rows)
-        ]
+        shown = view.grouped([row for row in rows if row.name not in frozen])
+        return [(row.name, row.status, row.grad.rms if row.grad else None) for row in shown]
 
+    frozen = _always_frozen(result)
     steps = {step.step: points(step.parameters) for step in result.steps}
     figures = {}
     if len(result.curve) > 1:
@@ -51,7 +53,7 @@ def _figures(result: Report, view: View) -> dict[str, Any]:
             {f"step {number}": steps[number] for number in ends}
         )
         if len(steps) > 1:
-            figures["By layer and step"] = charts.heat_map(steps)
+            figures["Gradient RMS by layer and step"] = charts.heat_map(steps)
     if rows := terms.latest(result):
         title = words.at_step(result, "Gradient of each term by module", terms.measured(result)[-1])
         figures[title] = charts.shares(rows)
@@ -60,6 +62,12 @@ def _figures(result: Report, view: View) -> dict[str, Any]:
                 [(row.name, terms.history(result, row)) for row in rows]
             )
     return figures
+
+
+def _always_frozen(result: Report) -> set[str]:
+    """The parameters to leave out of the figures, where there are many and these never trained."""
+    names = [{row.name for row in frozen_apart(step.parameters)[1]} for step in result.steps]
+    return set.intersection(*names) if names else set()
 
 
 def comparison(result: Comparison, view: View) -> str:
@@ -92,14 +100,14 @@ def comparison(result: Comparison, view: View) -> str:
     if result.runs:
         figures["Both runs"] = charts.two_curves(result)
     if result.parameters:
-        figures["Gradient flow by layer"] = charts.flow({"b": points("b"), "a": points("a")})
+        figures["Gradient flow by layer"] = charts.flow({"B": points("b"), "A": points("a")})
     return _page(
         figures,
         is_running=False,
         title="gradcli diff",
         verdict=result.verdict,
-        good=result.agrees,
-        header={"a": result.a, "b": result.b},
+        outcome="error" if result.differs else "ok" if result.agrees else "warning",
+        header={"A": result.a, "B": result.b},
         notes=[*runs.remarks(result), *words.remarks_on(result)],
         findings={
             "New findings": result.new_findings,
@@ -131,20 +139,19 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
 
     paces = updates.paces(result)
     step = result.applied_steps[-1] if result.steps else None
+    trainable, frozen = frozen_apart(view.rows(step.parameters if step else []))
     watched = result.last_watched_step
     columns = (*words.TENSOR_COLUMNS, *words.VALUE_COLUMNS, "notes")
     return {
         "title": f"gradcli: {words.subject(result)}",
         "verdict": words.verdict(result, view),
-        "good": words.passed(result),
+        "outcome": words.outcome(result),
         "header": words.header(result),
-        "notes": [*learning.sentences(result), *(f"skipped: {note}" for note in result.skipped)],
+        "notes": [*learning.sentences(result), *(f"note: {note}" for note in result.skipped)],
         "findings": {"Findings": result.findings},
         "tables": {
-            "Models, in the order of training": _text_table(
-                segments.COLUMNS, segments.rows(result, every_row=True)
-            ),
-            "One step": _table(
+            segments.TITLE: _text_table(segments.COLUMNS, segments.rows(result, every_row=True)),
+            outline.TITLE: _table(
                 outline.COLUMNS,
                 [(outline.cells(call), [None, call.per_step, None, None]) for call in result.loop],
             ),
@@ -157,8 +164,13 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
                 ],
             ),
             updates.title(result, paces) if step else "": _table(
-                words.COLUMNS + updates.COLUMNS * bool(paces),
-                [parameter(row) for row in view.rows(step.parameters if step else [])],
+                words.COLUMNS + updates.columns(paces),
+                [parameter(row) for row in trainable],
+            ),
+            count(len(frozen), "frozen parameter"): _table(
+                words.COLUMNS[:2],
+                [(cells[:2], keys[:2]) for cells, keys in map(parameter, frozen)],
+                is_open=False,
             ),
             words.at_step(result, "Watched tensors", watched): _table(
                 columns, [tensor(row) for row in (watched.tensors if watched else [])]
@@ -167,13 +179,16 @@ def _report_parts(result: Report, view: View) -> dict[str, Any]:
     }
 
 
-def _table(titles: Sequence[str], rows: list[tuple[list[str], list[Any]]]) -> dict[str, Any]:
+def _table(
+    titles: Sequence[str], rows: list[tuple[list[str], list[Any]]], is_open: bool = True
+) -> dict[str, Any]:
     """Each cell has its text and, if it is a number, the value to sort by."""
 
     def key(value: Any) -> Any:
         return value if value is None or math.isfinite(value) else "Infinity"
 
-    return {"titles": titles, "rows": [list(zip(cells, map(key, keys))) for cells, keys in rows]}
+    body = [list(zip(cells, map(key, keys))) for cells, keys in rows]
+    return {"titles": titles, "rows": body, "is_open": is_open}
 
 
 def _text_table(titles: Sequence[str], rows: list[list[str]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ OPENINGS = {
     "unknown": "gradcli cannot tell whether the model has learned",
 }
 ANSWERS = {True: "Yes", False: "No", None: "Cannot tell"}
-DATA_COLUMNS = ("data", "place", "min", "max", "ignored", "through step")
+DATA_COLUMNS = ("data", "place", "min", "max", "labels ignored", "seen through step")
 
 
 def lines(report: Report) -> list[tuple[str, str]]:
@@ -23,7 +23,7 @@ def lines(report: Report) -> list[tuple[str, str]]:
     found = [("learning", f"{OPENINGS[learning.verdict]}: {learning.reason}")]
     found += [("probe", f"{p.question} {ANSWERS[p.answer]}: {p.result}") for p in learning.probes]
     if learning.probe_cost:
-        found.append(("probe", f"They used {learning.probe_cost}"))
+        found.append(("probe", f"These experiments used {learning.probe_cost}"))
     if learning.conclusion:
         found.append(("conclusion", learning.conclusion))
     return found

@@ -18,7 +18,7 @@ def report(result: Report, view: View) -> str:
     blocks += map(_finding, result.findings)
     if result.steps and not view.brief:
         blocks += _tables(result, view)
-    blocks.append(_bullets(f"skipped: {note}" for note in result.skipped))
+    blocks.append(_bullets(f"note: {note}" for note in result.skipped))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -30,7 +30,7 @@ def _tables(result: Report, view: View) -> Iterator[str]:
     tensors = watched.tensors if watched else []
     tables = {
         updates.title(result, paces): _table(
-            words.COLUMNS + updates.COLUMNS * bool(paces),
+            words.COLUMNS + updates.columns(paces),
             (words.cells(row) + updates.wide_cells(paces, row) for row in parameters),
         ),
         words.at_step(result, "Watched tensors", watched): _table(
@@ -53,7 +53,7 @@ def comparison(result: Comparison, view: View) -> str:
     blocks = [
         _bullets(runs.remarks(result)),
         _table(runs.COLUMNS, runs.rows(result)),
-        _bullets([*words.remarks_on(result), f"a: {result.a}", f"b: {result.b}"]),
+        _bullets([*words.remarks_on(result), f"A: {result.a}", f"B: {result.b}"]),
         f"**{_prose(result.verdict)}**",
     ]
     for rows in (view.changes(result.parameters), result.tensors):

@@ -2,49 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from gradcli.errors import count
 from gradcli.render import words
 from gradcli.render.terminal import Page
 from gradcli.report.model import LoopCall, Report
 
-COLUMNS = ("one step", "calls", "place", "what it does")
+TITLE = "The calls in one training step"
+COLUMNS = ("call", "per step", "place", "details")
+CALLS = {"update": "step", "clear": "zero_grad", "schedule": "scheduler"}
+"""PyTorch's names, where the report's own `kind` is another."""
+CLIP_ARGUMENTS = {"norm": "max_norm", "value": "clip_value"}
 
 
 def cells(call: LoopCall) -> list[str]:
-    place = call.location and words.short_place(call.location)
-    rare = 0 < call.per_step < 0.5
-    often = f"1/{1 / call.per_step:.3g}" if rare else f"{call.per_step:.3g}"
-    return [call.kind, often, place or "-", _effect(call)]
+    place = words.short_place(call.location) if call.location else "-"
+    is_rare = 0 < call.per_step < 0.5
+    often = f"1/{1 / call.per_step:.3g}" if is_rare else f"{call.per_step:.3g}"
+    return [CALLS.get(call.kind, call.kind), often, place, "; ".join(_details(call))]
 
 
-def _effect(call: LoopCall) -> str:
-    parts = [call.name] if call.kind != "clip" else []
-    if call.parameters is not None:
-        parts.append(
-            ("moves " if call.kind == "update" else "") + count(call.parameters, "parameter")
-        )
+def _details(call: LoopCall) -> Iterator[str]:
     if call.weight is not None:
-        parts.append(f"weight {call.weight:.3g}")
+        yield f"loss multiplied by {call.weight:.3g}"
     if call.limit is not None:
-        parts.append(f"{call.name} {call.limit:g}")
+        yield f"{CLIP_ARGUMENTS.get(call.name, 'limit')}={call.limit:g}"
     if call.active is not None:
-        parts.append(f"active {call.active:.0%}")
+        yield f"clipped in {call.active:.0%} of calls"
+    if call.parameters is None:
+        yield call.name
+        return
+    parameters = count(call.parameters, "parameter")
+    if call.kind == "backward":
+        yield f"gradients for {parameters}"
+    elif call.name == "by hand":
+        yield f"{parameters}, by hand"
+    elif call.kind == "update":
+        yield f"{call.name} updates {parameters}"
+    else:
+        yield parameters
     if call.lr:
-        parts += _rates(call.lr, call.lr_range or [])
-    return ", ".join(filter(None, parts))
+        yield _rates(call.lr, call.lr_range or [])
 
 
-def _rates(ends: list[float], extremes: list[float]) -> list[str]:
+def _rates(ends: list[float], extremes: list[float]) -> str:
     """The first and the last rate, and the lowest and the highest where they lie between."""
     shown = dict.fromkeys(f"{rate:.3g}" for rate in ends)
-    parts = ["lr " + " to ".join(shown)]
+    parts = [("lr=" if len(shown) == 1 else "lr from ") + " to ".join(shown)]
     for word, rate in zip(("lowest", "highest"), extremes):
         if f"{rate:.3g}" not in shown:
             parts.append(f"{word} {rate:.3g}")
-    return parts
+    return ", ".join(parts)
 
 
 def add_to(page: Page, report: Report) -> None:
     if report.loop:
         page.gap()
-        page.table(COLUMNS, map(cells, report.loop), right=(1,))
+        page.line((TITLE, "dim"))
+        page.table(COLUMNS, map(cells, report.loop), right=(1,), wraps_last=True)

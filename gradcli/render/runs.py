@@ -86,9 +86,7 @@ def _add_curves(page: Page, result: Comparison) -> None:
     if len(steps) < 2 or low is None:
         return
     page.gap()
-    page.line(
-        (f"loss in steps {steps[0]} to {steps[-1]} (lowest {low:.3g}, highest {high:.3g})", "dim")
-    )
+    page.line((f"loss in steps {steps[0]} to {steps[-1]} (min {low:.3g}, max {high:.3g})", "dim"))
     for name, picture in zip("AB", pictures):
         page.line((f"{name}  ", "dim"), (picture.replace("·", " "), "cyan"))
     if (step := result.marked_step) is not None:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from gradcli.render.terminal import Page
 from gradcli.report.model import Report, Segment
 
-COLUMNS = ("model", "class", "steps", "elements", "lr", "first loss", "last loss", "last norm")
+TITLE = "Models, in the order of training"
+COLUMNS = ("model", "class", "steps", "numel", "lr", "first loss", "last loss", "last norm")
 MOST_ROWS = 10
 
 
@@ -65,6 +66,7 @@ def add_to(page: Page, report: Report) -> None:
     if not body:
         return
     page.gap()
+    page.line((TITLE, "dim"))
     page.table(COLUMNS, body, right=range(2, len(COLUMNS)))
     if len(body) < len(report.segments):
         page.line(

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from gradcli.errors import count, shape_text
-from gradcli.render import curve, learning, outline, runs, segments, terms, updates, words
-from gradcli.render.folding import far_from_peers, folded
-from gradcli.render.terminal import Cell, Page, level, log_span, sparkline, trend
-from gradcli.render.view import View, merged
+from gradcli.render import (
+    curve,
+    learning,
+    outline,
+    parameters,
+    runs,
+    segments,
+    terms,
+    words,
+)
+from gradcli.render.terminal import STYLES, Cell, Page, sparkline
+from gradcli.render.view import View
 from gradcli.report.comparison import Change, Comparison
-from gradcli.report.model import Finding, Report, TensorRow, total_norm
-
-BAR_WIDTH = 8
-TREND_WIDTH = 8
-WIDE = 100
-STYLES = {
-    "error": "bold red",
-    "warning": "bold yellow",
-    "info": "bold cyan",
-    "ok": "green",
-    "none": "bold red",
-    "non-finite": "bold red",
-    "zero": "yellow",
-    "frozen": "dim",
-    "same": "dim",
-    "lost": "bold red",
-    "gained": "green",
-}
+from gradcli.report.model import Finding, Report, TensorRow
 
 
 def report(result: Report, view: View) -> str:
@@ -38,17 +28,22 @@ def report(result: Report, view: View) -> str:
         header = words.header(result)
         for key, text in header.items():
             label = key.ljust(max(map(len, header)) + 2), "dim"
-            (page.line if key == "fault" else page.paragraph)(label, text)  # type: ignore[operator]
+            (page.line if key == "to replay" else page.paragraph)(label, text)  # type: ignore[operator]
         if result.steps:
             curve.add_to(page, result)
             segments.add_to(page, result)
             outline.add_to(page, result)
-            _parameters(page, result)
+            parameters.add_to(page, result)
             _watched(page, result)
             learning.add_data_to(page, result)
             _values(page, result)
             terms.add_to(page, result)
+    is_healthy_run = result.is_of_a_run and words.passed(result)
+    page.gap()
     for found in result.findings:
+        if is_healthy_run and found.code != "spike" and not view.every_row:
+            _add_briefly(page, found)
+            continue
         page.gap()
         if found in view.already_shown:
             places = "".join(f" at {place}" for place in words.places(found)[:1])
@@ -60,16 +55,23 @@ def report(result: Report, view: View) -> str:
             add_finding(page, found)
     page.gap()
     for note in result.skipped:
-        page.paragraph(("skipped: ", "dim"), note)
+        page.paragraph(("note: ", "dim"), note)
     learning.add_to(page, result)
     for part in result.source.get("parts", ()):
         page.line(_part_verdict(result, part, view), "  ", part["name"])
-    if words.passed(result):
-        style = "bold green"
-    else:
-        style = STYLES["warning" if result.complete and not result.failures() else "error"]
+    style = "bold green" if words.passed(result) else STYLES[words.outcome(result)]
     page.paragraph("", words.verdict(result, view), style, indent=2)
     return page.text()
+
+
+def _add_briefly(page: Page, found: Finding) -> None:
+    """An info finding as one sentence: its headline, its place and its last note."""
+    text = words.headline(found)
+    for place in words.places(found)[:1]:
+        text += f", at {words.short_place(place)}"
+    for note in found.notes[-1:]:
+        text += f"; {note}"
+    page.paragraph((f"info[{found.code}]: ", STYLES["info"]), text, indent=2)
 
 
 def _part_verdict(result: Report, part: dict[str, Any], view: View) -> Cell:
@@ -102,63 +104,6 @@ def add_finding(page: Page, found: Finding) -> None:
         page.paragraph(("  help: ", "bold green"), found.help)
 
 
-def _parameters(page: Page, result: Report) -> None:
-    view = page.view
-    rows = view.rows(result.applied_steps[-1].parameters)
-    if not rows:
-        if view.globs:
-            page.gap()
-            page.line("no parameter matches the filter")
-        return
-    history = {
-        step.step: {row.name: row for row in view.grouped(step.parameters)}
-        for step in result.last_model_steps
-    }
-    paces = {} if view.depth else updates.paces(result)
-    marks = {name: pace.remark for name, pace in paces.items() if pace.remark}
-    marks |= {} if view.depth else far_from_peers(result.applied_steps[-1].parameters)
-    chosen = view.every_row or view.globs or view.sort or view.top or view.depth
-    folds = result.source.get("command") in ("run", "record") and not chosen
-    shown = folded(rows, marks) if folds else [(row.name, [row.name]) for row in rows]
-    span = log_span((row.grad.rms for row in rows if row.grad), least=3)
-    body: list[list[Cell]] = []
-    for name, members in shown:
-        parts = [history[max(history)][member] for member in members]
-        row = parts[0] if len(parts) == 1 else merged(name, parts)
-        *figures, status = words.cells(row)
-        figures[1] = figures[1] if len(parts) == 1 else f"({len(parts)})"
-        rms = row.grad.rms if row.grad else None
-        if len(history) > 1:
-            norms = {
-                number: total_norm(filter(None, map(step.get, members)))
-                for number, step in history.items()
-            }
-            picture = trend(norms, TREND_WIDTH)
-        else:
-            picture = "▇" * (1 + level(rms, span, BAR_WIDTH)) if rms and math.isfinite(rms) else ""
-        remark = marks.get(row.name) if status == "ok" else None
-        mark = (remark, "yellow") if remark else (status, STYLES[status])
-        if paces:
-            figures += updates.typical([paces[each] for each in members if each in paces]).cells
-        body.append([*figures, mark, (picture, "cyan")])
-    titles = [*words.COLUMNS[:-1], *updates.COLUMNS * bool(paces), "status"]
-    titles.append("trend" if len(history) > 1 else "log rms")
-    if view.depth:
-        titles[:2] = "module", "elements"
-    page.gap()
-    if len(result.steps) > 1:
-        page.paragraph("", updates.title(result, paces), "dim")
-    if paces and view.width and view.width < WIDE:  # no room for the RMS
-        titles, body = [*titles[:3], *titles[4:]], [[*row[:3], *row[4:]] for row in body]
-    page.table(titles, body, right=range(2, len(titles) - 2))
-    if len(shown) < len(rows):
-        page.line(("(N) stands for N parameters of a module; --all lists them", "dim"))
-    for tie in words.ties(rows):
-        page.paragraph(("tied: ", "dim"), tie)
-    if any(row.shard and row.grad for row in rows):
-        page.line("sharded gradients are shown only as far as their ranks reported them")
-
-
 def _watched(page: Page, result: Report) -> None:
     step = result.last_watched_step
     if step is None:
@@ -183,7 +128,9 @@ def _watched(page: Page, result: Report) -> None:
     page.gap()
     if len(result.steps) > 1:
         page.line((words.at_step(result, "Watched tensors", step), "dim"))
-    page.table(["tensor", "place", "shape", "leaf", "norm", "rms", "status"], body, right=(4, 5))
+    page.table(
+        ["tensor", "place", "shape", "leaf", "grad norm", "grad rms", "status"], body, right=(4, 5)
+    )
     if any(group[-1].value for group in groups):
         page.gap()
         figures = ([cells[0], *words.value_cells(group[-1])] for cells, group in zip(body, groups))
@@ -199,18 +146,20 @@ def _watched(page: Page, result: Report) -> None:
 def _about_tensor(result: Report, group: list[TensorRow], alone: bool) -> list[str]:
     def series(title: str, norms: list[float | None]) -> str:
         return (
-            f"{title} {sparkline(norms, 32)} {words.number(norms[0])} to {words.number(norms[-1])}"
+            f"{title} {sparkline(norms, 24)} {words.number(norms[0])} to {words.number(norms[-1])}"
         )
 
     last = group[-1]
-    lines = [series("by occurrence", [row.norm for row in group])] if len(group) > 1 else []
+    lines = (
+        [series("grad norm by occurrence", [row.norm for row in group])] if len(group) > 1 else []
+    )
     if last.kind == "module" and last.grad:  # `--activations` would repeat these for every layer
         return lines
     if len(result.steps) > 1:
         key = last.name, last.kind, last.occurrence
         steps = [step for step in result.applied_steps if step.tensors]
         found = [{(r.name, r.kind, r.occurrence): r.norm for r in step.tensors} for step in steps]
-        title = f"by step ({steps[0].step} to {steps[-1].step})"
+        title = f"grad norm by step ({steps[0].step} to {steps[-1].step})"
         lines.append(series(title, [norms.get(key) for norms in found]))
     if not (alone or last.is_leaf or last.kind == "output"):  # the `leaf` column says as much
         group = [replace(row, notes=row.notes[1:]) for row in group]
@@ -244,21 +193,21 @@ def _nested(values: Any) -> str:
 def comparison(result: Comparison, view: View) -> str:
     page = Page(view)
     if result.of_models:
-        word = ("they differ", "bold red") if result.differs else ("they agree", "bold green")
-        page.line(word)
+        word = ("differ", "bold red") if result.differs else ("agree", "bold green")
+        page.line((f"the two models {word[0]}", word[1]))
     runs.add_to(page, result)
     for difference in result.differences:
         page.paragraph(("note: ", STYLES["warning"]), difference)
-    page.line(("a  ", "dim"), result.a)
-    page.line(("b  ", "dim"), result.b)
+    page.line(("A  ", "dim"), result.a)
+    page.line(("B  ", "dim"), result.b)
     pairs = [f"{a} = {b}" for a, b in result.pairs.items()]
     if pairs:
         page.paragraph(("paired by order and shape: ", "dim"), ", ".join(pairs), indent=3)
     _changes(page, result, "parameter", view.changes(result.parameters))
     _changes(page, result, "tensor", result.tensors)
     for title, findings in (
-        ("new in b", result.new_findings),
-        ("resolved in b", result.resolved_findings),
+        ("new in B", result.new_findings),
+        ("resolved in B", result.resolved_findings),
     ):
         for found in findings:
             page.gap()

@@ -21,11 +21,25 @@ from rich.text import Text  # noqa: E402
 
 random.setstate(_user_state)
 
-PROSE_WIDTH = 100
+PROSE_WIDTH, NARROWEST_PROSE = 100, 24
 COMMAND = re.compile(r"`(gradcli|torchrun|accelerate|pip|--)[^`\n]*`")
 GLUE = "\ue000"  # stands for a space in a command, which must stay whole to be pasted
 LEVELS = "▁▂▃▄▅▆▇█"
 ASCII = str.maketrans(LEVELS + "─·", "_.-=+*%#-.")
+STYLES = {
+    "error": "bold red",
+    "warning": "bold yellow",
+    "info": "bold cyan",
+    "ok": "green",
+    "none": "bold red",
+    "non-finite": "bold red",
+    "zero": "yellow",
+    "frozen": "dim",
+    "same": "dim",
+    "lost": "bold red",
+    "gained": "green",
+}
+"""By severity, status or kind of change."""
 
 Cell = str | tuple[str, str]
 """Text, or text and its style."""
@@ -54,7 +68,7 @@ class Page:
         """Wrapped under its label. Piped text stays on one line, for `grep`."""
         hang = len(label if isinstance(label, str) else label[0])
         width = min(self.view.width, PROSE_WIDTH) if self.view.width else 1 << 20
-        wrapper = textwrap.TextWrapper(width, " " * hang, (" " if indent or hang else ""))
+        wrapper = textwrap.TextWrapper(width, " " * hang, " " * (indent or hang))
         wrapper.break_long_words = wrapper.break_on_hyphens = False
         text = COMMAND.sub(lambda match: match[0].replace(" ", GLUE), text)
         lines = (line for part in text.split("\n") for line in wrapper.wrap(part))
@@ -67,14 +81,30 @@ class Page:
         self.line(
             ("  --> ", "blue"), str(place), (f" ({place.label})" if place.label else "", "dim")
         )
-        if place.source:
-            self.line((f"{place.line:>5} | ", "blue"), "    ", place.source.strip())
+        if not place.source:
+            return
+        gutter, source = f"{place.line:>5} | ", "    " + place.source.strip()
+        if self.view.width and len(gutter + source) > self.view.width:
+            source = source.strip()
+            room = max(self.view.width - len(gutter), NARROWEST_PROSE)
+            if len(source) > room:
+                source = source[: room - 3] + "..."
+        self.line((gutter, "blue"), source)
 
     def table(
-        self, titles: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collection[int]
+        self,
+        titles: Sequence[str],
+        rows: Iterable[Sequence[Cell]],
+        right: Collection[int],
+        wraps_last: bool = False,
     ) -> None:
-        """A name too long for its column gets a line of its own, and is never cut."""
+        """Add a table, with the columns in `right` aligned to the right.
+
+        A name too long for the first column gets a line of its own, and is never cut.
+        """
         body = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
+        if wraps_last and self.view.width:
+            body = _with_last_wrapped(titles, body, self.view.width)
         head = [(title, "bold") for title in titles]
         widths = [
             max(cell_len(on_one_line(text)) for text, _ in column) for column in zip(head, *body)
@@ -107,6 +137,22 @@ class Page:
         else:
             result = "".join(f"{line.plain}\n" for line in self.lines)
         return result.translate(ASCII) if self.view.ascii else result
+
+
+def _with_last_wrapped(
+    titles: Sequence[str], body: list[list[tuple[str, str]]], width: int
+) -> list[list[tuple[str, str]]]:
+    """The same rows, with further ones for the part of each last cell that does not fit."""
+    used = sum(
+        2 + max(cell_len(title), *(cell_len(row[index][0]) for row in body))
+        for index, title in enumerate(titles[:-1])
+    )
+    wrapped = []
+    for *cells, (text, style) in body:
+        for line in textwrap.wrap(text, max(width - used, NARROWEST_PROSE)) or [""]:
+            wrapped.append([*cells, (line, style)])
+            cells = [("", "")] * len(cells)
+    return wrapped
 
 
 def log_span(values: Iterable[float | None], least: float) -> tuple[float, float]:

@@ -8,12 +8,16 @@ from gradcli.render import words
 from gradcli.render.terminal import Cell, Page, sparkline
 from gradcli.report.model import Report, Step, TermRow
 
-COLUMNS = ("term", "weight", "value", "grad norm", "cosine")
-WIDE_COLUMNS = (*COLUMNS, "notes", "reaches", "formula")
+COLUMNS = ("term", "multiplier", "value", "grad norm", "cosine")
+WIDE_COLUMNS = (*COLUMNS, "notes", "grad norm by module", "formula")
 BAR_WIDTH = 8
 DOMINATES = 10  # times the norms of all the others
-FIGHTS = -0.5
+OPPOSES = -0.5  # the cosine with the others' gradient
 MOST_MODULES = 6
+LEGEND = (
+    "The value and the grad norm include the multiplier. The cosine compares the term's gradient "
+    "with that of all other terms."
+)
 
 
 def measured(report: Report) -> list[Step]:
@@ -55,7 +59,7 @@ def standing(row: TermRow, rows: list[TermRow]) -> str:
         return "no gradient"
     if row.grad_norm and others and row.grad_norm > DOMINATES * others:
         return "dominates"
-    return "fights" if row.cosine is not None and row.cosine < FIGHTS else ""
+    return "opposes" if row.cosine is not None and row.cosine < OPPOSES else ""
 
 
 def reach(row: TermRow) -> str:
@@ -92,6 +96,7 @@ def add_to(page: Page, report: Report) -> None:
     if len(report.steps) > 1:
         page.line((title(report), "dim"))
     page.table([*COLUMNS, "trend" if over_time else "share", ""], body, right=(1, 2, 3, 4))
+    page.paragraph("", LEGEND, "dim")
     for row in rows:
         page.gap()
         page.line((row.name, "bold"), (f"  {row.location or ''}", "dim"))
@@ -100,6 +105,6 @@ def add_to(page: Page, report: Report) -> None:
         for index, definition in enumerate(filter(None, definitions.split("; "))):
             page.paragraph((" " * 10 if index else "    where ", "dim"), definition, indent=12)
         if row.modules:
-            page.paragraph(("  reaches: ", "dim"), reach(row))
+            page.paragraph(("  grad norm by module: ", "dim"), reach(row), indent=4)
         if row.note:
-            page.paragraph(("  not differentiated apart: ", "dim"), row.note, indent=4)
+            page.paragraph(("  its gradient was not measured: ", "dim"), row.note, indent=4)

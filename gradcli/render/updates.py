@@ -72,6 +72,10 @@ def typical(members: list[Pace]) -> Pace:
     )
 
 
+def columns(found: dict[str, Pace]) -> tuple[str, ...]:
+    return COLUMNS if found else ()
+
+
 def wide_cells(found: dict[str, Pace], row: ParameterRow) -> list[str]:
     """Empty where the report has no update."""
     pace = found.get(row.name, Pace())

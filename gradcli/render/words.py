@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from gradcli.errors import count, shape_text
+from gradcli.errors import count, numbered, shape_text
 from gradcli.render.view import View, zero_share
 from gradcli.report.comparison import Change, Comparison
 from gradcli.report.model import (
@@ -27,11 +27,19 @@ from gradcli.report.model import (
 from gradcli.report.names import parent
 
 HEADER = ("script", "model", "weights", "input", "target", "loss", "optimizer", "device")
-COLUMNS = ("parameter", "shape", "norm", "rms", "zeros", "status")
-CHANGE_COLUMNS = ("name", "norm a", "norm b", "ratio", "cosine", "max diff", "change")
-TENSOR_COLUMNS = ("tensor", "occurrence", "place", "shape", "norm", "status")
+COLUMNS = ("parameter", "shape", "grad norm", "grad rms", "zeros", "status")
+CHANGE_COLUMNS = ("name", "norm in A", "norm in B", "B / A", "cosine", "max diff", "change")
+TENSOR_COLUMNS = ("tensor", "occurrence", "place", "shape", "grad norm", "status")
 VALUE_COLUMNS = ("mean", "std", "min", "max", "dead", "saturated")
 MOST_MODULES = 6
+STATUS_PHRASES: dict[Status, tuple[str, str]] = {
+    "none": ("has no gradient", "have no gradient"),
+    "non-finite": ("has a non-finite gradient", "have non-finite gradients"),
+    "zero": ("has a zero gradient", "have zero gradients"),
+    "ok": ("has a gradient", "have gradients"),
+    "frozen": ("is frozen", "are frozen"),
+}
+"""What is said of one parameter and of several, the worst status first."""
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -77,7 +85,7 @@ def header(report: Report) -> dict[str, str]:
         ends = [first, last] if first is not last else [last]
         figures = {"loss": [s.loss for s in ends], "gradient norm": [s.grad_norm for s in ends]}
         parts = [
-            f"{name} {' to '.join(f'{value:.4g}' for value in values if value is not None)}"
+            f"{name} {' -> '.join(f'{value:.4g}' for value in values if value is not None)}"
             for name, values in figures.items()
             if None not in values
         ]
@@ -88,7 +96,7 @@ def header(report: Report) -> dict[str, str]:
         if parts:
             lines["result"] = ", ".join(parts)
     if saved := source.get("saved_fault"):
-        lines["fault"] = f"gradcli inspect {shlex.quote(str(saved))}"
+        lines["to replay"] = f"gradcli inspect {shlex.quote(str(saved))}"
     return lines
 
 
@@ -151,14 +159,13 @@ def first_divergence(result: Comparison) -> str:
     amounts = " and ".join(f"{what} differ by {gap:.1e}" for what, gap in sizes.items() if gap)
     if not result.divergence:
         return ""
-    return f"they part in {result.divergence.phase}" + (
-        f"; {amounts} of their size" if amounts else ""
-    )
+    text = f"the first difference is in the {result.divergence.phase} pass"
+    return f"{text}; {amounts} relative to their size" if amounts else text
 
 
 def parting_places(result: Comparison) -> list[tuple[str, Location | None]]:
     found = result.divergence
-    sides = [("a", found.op_a, found.a), ("b", found.op_b, found.b)] if found else []
+    sides = [("A", found.op_a, found.a), ("B", found.op_b, found.b)] if found else []
     return [(f"{side}: {op or 'the op was not seen'}", place) for side, op, place in sides]
 
 
@@ -195,15 +202,9 @@ def remarks(group: list[TensorRow]) -> list[str]:
     return list(dict.fromkeys(filter(None, said)))[:4]
 
 
-def _numbered(noun: str, numbers: list[int], most: int = 8) -> str:
-    more = f" and {len(numbers) - most:,} more" if len(numbers) > most else ""
-    listed = f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:most]))}{more}"
-    return listed if numbers else ""
-
-
 def headline(found: Finding) -> str:
     step = f"step {found.step}" if found.step else ""
-    context = found.spec, step, _numbered("rank", found.ranks), _numbered("sample", found.samples)
+    context = found.spec, step, numbered("rank", found.ranks), numbered("sample", found.samples)
     return found.message + (f" ({', '.join(filter(None, context))})" if any(context) else "")
 
 
@@ -261,11 +262,19 @@ def passed(report: Report) -> bool:
     return bool(statuses["ok"]) or not statuses["zero"]
 
 
+def outcome(report: Report) -> str:
+    """The color of the verdict: `ok`, `warning` or `error`."""
+    if passed(report):
+        return "ok"
+    has_failed = not report.complete or report.backward_raised or report.failures()
+    return "error" if has_failed else "warning"
+
+
 def verdict(report: Report, view: View) -> str:
     """The last line of a report."""
     text = f"{_tally(report)}; {_gradient_summary(report)}"
     if report.learning and report.learning.verdict == "not-learned" and not report.failures():
-        text += "; it has not learned so far"
+        text += "; the model has not learned so far"
     failed = report.backward_raised or bool(report.failures(view.fail_on))
     if "cut_short" in report.source:
         steps = count(report.source.get("steps", 0), "step")
@@ -300,7 +309,16 @@ def _gradient_summary(report: Report) -> str:
     if report.steps and not statuses:
         return count(len(report.applied_steps[-1].tensors), "tensor")
     if not statuses or (statuses.keys() == {"ok"} and report.failures("warning")):
-        return total  # "all ok" would seem to take the findings back
-    if len(statuses) == 1:
-        return f"{total}, all {next(iter(statuses))}"
-    return f"{total}: " + ", ".join(f"{n} {status}" for status, n in statuses.most_common())
+        return f"{total} checked"  # to praise their gradients would seem to take the findings back
+    if statuses.keys() - {"ok", "frozen"}:
+        del statuses["ok"]
+    (number, phrase), *others = (
+        (statuses[status], one if statuses[status] == 1 else several)
+        for status, (one, several) in STATUS_PHRASES.items()
+        if statuses[status]
+    )
+    if number < _statuses(report).total():
+        first = f"{number:,} of {total} {phrase}"
+    else:
+        first = f"all {total} {phrase}" if number > 1 else f"{total} {phrase}"
+    return ", ".join([first, *(f"{n:,} {text}" for n, text in others)])

@@ -46,13 +46,13 @@ dead-end:
 
 detached:
   severity: error
-  summary: "a value goes on to the loss without its history"
+  summary: "the autograd graph is cut between a parameter and the loss"
   explanation: >-
     `.detach()`, `.data`, `torch.tensor(t)`, `nn.Parameter(t)`, a copy, and a trip through NumPy
     or a Python number all keep the numbers and drop the graph. The loss depends on the
     parameter, and autograd cannot see it. The finding points at the cut.
   help: >-
-    keep the value a tensor with its history, or freeze what should not train
+    keep the value a tensor in the autograd graph, or freeze what should not train
   command: gradcli check example.py --input 4x8
   example: |2
       class Net(nn.Module):
@@ -156,7 +156,7 @@ frozen:
   severity: info
   summary: "a parameter has `requires_grad=False`"
   explanation: >-
-    Freezing is usually meant, so this is info. It is an error when nothing is left to train, or
+    Freezing is usually intended, so this is info. It is an error when nothing is left to train, or
     when `forward` freezes a trainable parameter only while it reads it. The finding points at
     where it was frozen.
   help: ""
@@ -175,11 +175,11 @@ frozen:
 
 zero-gradient:
   severity: warning
-  summary: "the graph is whole, and the gradient exactly zero"
+  summary: "the graph is not cut, but the gradient is exactly zero"
   explanation: >-
     A dead ReLU, a saturated clamp, rounding, or two factors that both start at zero turn a live
-    gradient into zeros. The finding points at that op. It is info where it passes by itself:
-    behind a zero-initialised head or LoRA factor, or under stochastic depth.
+    gradient into zeros. The finding points at that op. It is info where it goes away by itself:
+    behind a zero-initialized head or LoRA factor, or under stochastic depth.
   help: >-
     keep the op's input where it has a slope, or use a straight-through estimator
   command: gradcli check example.py --input 4x8 --fail-on warning
@@ -200,7 +200,7 @@ non-finite:
   severity: error
   summary: "the loss or a gradient is NaN or Inf"
   explanation: >-
-    The finding points at the op, forward or backward, where the harmful value is born. A `-inf`
+    The finding points at the op, forward or backward, that first gives the harmful value. A `-inf`
     mask, or a NaN that a later op discards, is not blamed. `torch.where` does not protect the
     branch it discards: zero times an infinite slope is NaN.
   help: >-
@@ -272,7 +272,7 @@ dead-term:
     nothing looks wrong. A weight of 0, a satisfied hinge, a constant, and a `.detach()` in the
     term's own statement or on another term's target are left alone.
   help: >-
-    compute the term with torch ops on tensors that keep their history, or leave it out of the loss
+    compute the term with torch ops on tensors that are still in the graph, or leave it out of the loss
   command: gradcli check example.py --input 4x8 --fail-on warning
   example: |2
       class Net(nn.Linear):
@@ -284,9 +284,9 @@ dead-term:
 
 cut-path:
   severity: warning
-  summary: "one of a parameter's paths to the loss loses its history"
+  summary: "one of a parameter's paths to the loss is cut from the graph"
   explanation: >-
-    A tensor is rebuilt from tensors, numbers or NumPy, or is sampled with no reparameterisation
+    A tensor is rebuilt from tensors, numbers or NumPy, or is sampled with no reparameterization
     and no density in the loss. The parameter keeps the rest of its gradient, which is then
     plausible and wrong. A rebuilt tensor that serves only as a target or a weight of the loss, or
     as the model's next input, is left alone. Under `--terms` and `--verify`, stop-gradients that
@@ -356,7 +356,7 @@ vanishing:
     up over several layers, or over the steps of a recurrent one. Biases, embeddings, exact zeros
     and one or two small gains do not count, since healthy models have all of these.
   help: >-
-    add skip connections or normalisation, or match the initialisation to the activation
+    add skip connections or normalization, or match the initialization to the activation
   command: gradcli check example.py --input 4x8 --fail-on warning
   example: |2
       class Net(nn.Module):
@@ -374,10 +374,10 @@ exploding:
   severity: warning
   summary: "weight gradients are huge"
   explanation: >-
-    A weight's RMS gradient is above 1e6. It is info where a batch normalisation sees four
+    A weight's RMS gradient is above 1e6. It is info where a batch normalization sees four
     values or fewer, since a tiny input does that to healthy models.
   help: >-
-    scale the initialisation and the inputs down, add normalisation, or lower the learning rate
+    scale the initialization and the inputs down, add normalization, or lower the learning rate
   command: gradcli check example.py --input 4x8 --fail-on warning
   example: |2
       class Net(nn.Module):
@@ -454,9 +454,9 @@ loop-order:
   explanation: >-
     A clip runs before backward, after the step, on scaled gradients, on each micro-batch, with a
     limit of 0, or on nothing that is then stepped. Or an optimizer with state is rebuilt for every
-    step, or a backward is seeded with the loss itself. Clipping each sample's gradient apart is fine.
+    step, or `backward` is given the loss itself as its argument. Clipping each sample's gradient separately is fine.
   help: >-
-    the order is backward, unscale, clip, step, clear
+    the order is `backward`, `unscale_`, clip, `step`, `zero_grad`
   command: gradcli run --fail-on warning example.py
   example: |2
       model = nn.Linear(8, 1)
@@ -491,11 +491,11 @@ graph-retained:
   severity: warning
   summary: "the graphs of finished steps stay alive"
   explanation: >-
-    A tensor with history keeps its graph. A running total or a list of such tensors makes memory
+    A tensor with a `grad_fn` keeps its graph. A running total or a list of such tensors makes memory
     grow with every step. It is found in the traced steps, once the number has grown six times in
     a row; a window of the latest few is no finding.
   help: >-
-    keep `.item()` or `.detach()` of it
+    call `.item()` or `.detach()` on the tensor before storing it
   command: gradcli run --fail-on warning example.py
   example: |2
       model = nn.Linear(8, 1)
@@ -514,7 +514,7 @@ no-update:
   summary: "weights get gradients and never move"
   explanation: >-
     The optimizer is never stepped, the learning rate stays 0, or each update is too small for
-    the weights' dtype. So it is when a schedule takes the rate below a thousandth of its peak
+    the weights' dtype. It is also reported when a schedule takes the rate below a thousandth of its peak
     for more than half of the run. The finding points at the likeliest line.
   help: >-
     call `optimizer.step()` after `backward()`
@@ -617,7 +617,7 @@ batch-mixing:
   summary: "one sample reaches the output of another"
   explanation: >-
     Under `--expect independent=DIM`, gradcli changes one index of the input at a time and runs the
-    model again, without dropout and with the statistics of batch normalisations held. The finding
+    model again, without dropout and with the statistics of batch normalizations held. The finding
     points at the op from which the change is no longer confined to that index.
   help: >-
     check which dimension this op works along
@@ -668,7 +668,7 @@ spike:
   explanation: >-
     A step's global gradient norm is over 10 times the median of the last 50 steps, and over 4
     times their highest. Under `run`, that step and an ordinary one are replayed on the same
-    weights, after the script has ended. The finding points at the first op where the two part, and
+    weights, after the script has ended. The finding points at the first op where the two differ, and
     names the samples that carry the difference.
     Many spikes are one finding, about the first, unless a later one has
     twice as many orders of magnitude.
@@ -740,7 +740,7 @@ data-scale:
 
 initialization:
   severity: warning
-  summary: "the run fails, and its first weights are the cause"
+  summary: "the run fails, and its initial weights are the cause"
   explanation: >-
     The run has failed or learned badly. Before the first update, the last layer's output has a
     standard deviation above 10 and the loss is four times that of a constant; or that output
@@ -768,7 +768,7 @@ wrong-mode:
     Training goes on in eval mode after a validation; a model is evaluated in train mode, or with a
     dropout that `eval()` does not reach; a frozen BatchNorm's
     running statistics keep changing; or BatchNorm trains on single samples. It is info
-    where it may be meant. Monte Carlo dropout, teachers, samples of a GAN and layers that are put
+    where it may be intended. Monte Carlo dropout, teachers, samples of a GAN and layers that are put
     in eval mode one by one are left alone.
   help: >-
     call `eval()` before evaluating, and `train()` afterwards

@@ -147,14 +147,14 @@ class Comparison:
         if self.parameters and (watched := sum(row.change != "same" for row in self.tensors)):
             parts.append(f"{count(watched, 'watched tensor')} changed")
         exact = self.with_tensors and self.parameters
-        same = "the same gradients, within tolerance," if exact else "the same statistics"
+        same = "the same gradients, within tolerance," if exact else "the same gradient statistics"
         total = count(len(rows), noun)
-        self.verdict = f"of {total}: {', '.join(parts)}" if parts else f"{same} for {total}"
+        self.verdict = f"{total} compared: {', '.join(parts)}" if parts else f"{same} for {total}"
         if self.first_difference:
             self.verdict = f"the runs differ from step {self.first_difference.step}" + (
-                f"; at their ends, {self.verdict}" if parts else ""
+                f"; at their last steps, {self.verdict}" if parts else ""
             )
         elif self.factor is not None:
             self.verdict = f"B's gradients are {self.factor:.4g} times A's; {self.verdict}"
         elif self.outputs_differ and not parts:
-            self.verdict = f"other outputs, and {self.verdict}"
+            self.verdict = f"the outputs differ, with {self.verdict}"

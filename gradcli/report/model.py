@@ -274,6 +274,11 @@ class Report:
     learning: Learning | None = None
 
     @property
+    def is_of_a_run(self) -> bool:
+        """Whether it comes from the user's own training loop, and not from gradcli's pass."""
+        return self.source.get("command") in ("run", "record")
+
+    @property
     def applied_steps(self) -> list[Step]:
         """Without those that a GradScaler skipped, unless that leaves none."""
         return [step for step in self.steps if not step.overflowed] or self.steps

@@ -122,7 +122,7 @@ def torch_frames() -> Iterator[FrameType]:
 
 def called_directly(or_by_a_module: bool = False) -> bool:
     """The running op was called by the user's code, not by a layer or helper of torch's."""
-    thin = THIN_FILES + ("module.py", "loss.py") * or_by_a_module
+    thin = (*THIN_FILES, "module.py", "loss.py") if or_by_a_module else THIN_FILES
     return all(frame.f_code.co_filename.endswith(thin) for frame in torch_frames())
 
 

@@ -37,7 +37,7 @@ def check(gradcli, request):
         shown = gradcli("show report.json --fail-on warning").out
         printed = shown[
             re.search(
-                r"^(\w+\[.+\]|skipped|learning|passed|failed):|^no findings|^\d+ \w+.*;",
+                r"^(\w+\[.+\]|note|learning|passed|failed):|^no findings|^\d+ \w+.*;",
                 shown,
                 re.M,
             ).start() :
@@ -45,7 +45,7 @@ def check(gradcli, request):
         printed = re.sub(r"(?m)^  note: .*", lambda note: MEASURED.sub("#", note[0]), printed)
         printed = re.sub(r"(?m)^learning: .*\n", "", printed)  # short runs are near its thresholds
         if "# The counts vary" in source:  # between machines, or releases of torch
-            printed = re.sub(r"\b\d+(?=, | of | more| and )|\d+ none, \d+ ok", "#", printed)
+            printed = re.sub(r"\b\d+(?=, | of | more| and )|\d+(?= of )", "#", printed)
         stored = path.with_suffix(".txt")
         if request.config.getoption("--store"):
             stored.write_text(printed)

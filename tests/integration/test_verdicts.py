@@ -451,3 +451,29 @@ def test_a_variable_of_the_script_can_be_watched_in_a_saved_step(gradcli, write)
     gradcli("run --fail-fast --save-fault fault train.py")
     row = gradcli("inspect fault/spec.yaml --watch z --format json").rows("tensors")["z"]
     assert (row["location"]["line"], row["status"]) == (10, "non-finite")
+
+
+@pytest.mark.parametrize("flags", ["", "--trace-step 20"], ids=["a short step", "a late trace"])
+def test_accumulated_figures_are_from_before_the_clip(gradcli, write, flags):
+    write(
+        "train.py",
+        """
+        import json
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        truth = []
+        for step in range(40):
+            total = 0
+            for x in torch.randn(2 if step == 30 else 4, 8, 4):
+                loss = (model(x) - 9).square().mean()
+                loss.backward()
+                total += loss.item()
+            truth += [total, nn.utils.clip_grad_norm_(model.parameters(), 0.1).item()]
+            optimizer.step()
+            optimizer.zero_grad()
+        print(json.dumps(truth))
+        """,
+    )
+    truth = gradcli(f"run {flags} --out r.json train.py").json
+    figures = [each for point in saved()["curve"] for each in (point["loss"], point["grad_norm"])]
+    assert figures == pytest.approx(truth, rel=1e-4)

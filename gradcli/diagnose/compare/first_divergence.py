@@ -1,4 +1,4 @@
-"""Where two passes part, by the numbers that they compute and not by their names or order.
+"""Where two passes first differ, by the numbers that they compute and not by their names or order.
 
 Two ways of writing one thing differ for a few ops, and then meet again. So a value counts as lost
 only if the other pass has nothing like it, nor like anything that is made from it.

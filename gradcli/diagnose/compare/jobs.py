@@ -10,6 +10,7 @@ from gradcli.diagnose.compare.merging import by_part, merge
 from gradcli.diagnose.endings import with_ending
 from gradcli.diagnose.judge import allowed
 from gradcli.diagnose.wording import word
+from gradcli.errors import numbered
 from gradcli.facts.replicas import Replica
 from gradcli.report.allow import Allowance
 from gradcli.report.codec import decode
@@ -75,8 +76,8 @@ def _of_job(job: dict[int, Report], allow: Sequence[Allowance]) -> Report:
         report.complete = False
     if unseen := [str(rank) for rank in range(world) if rank not in job]:
         report.skipped.append(
-            f"no training was observed on rank{'s' * (len(unseen) > 1)} {', '.join(unseen[:16])}"
-            f"{', ...' * (len(unseen) > 16)}; start the job so that gradcli runs in every rank"
+            f"no training was observed on {numbered('rank', unseen, most=16)}; "
+            "start the job so that gradcli runs in every rank"
         )
         report.complete = False
     replicas = {

@@ -11,6 +11,7 @@ from typing import Any
 
 from gradcli.diagnose.cause import Cause, cause, merged
 from gradcli.diagnose.thresholds import RANK_ROUNDING
+from gradcli.errors import numbered
 from gradcli.facts.replicas import Place, RankAction, Replica, ReplicatedGroup
 from gradcli.facts.stacks import Frame, Stack
 
@@ -112,7 +113,7 @@ def _why(
 
 
 def _listed(ranks: Mapping[int, RankAction]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, list(ranks)[:8]))}"
+    return numbered("rank", list(ranks))
 
 
 def stack_of(place: Place) -> Stack:

@@ -60,7 +60,7 @@ def _meant(flow: Flow, value: Value, pair: Pair, loss_part: dict[Value, None]) -
         return False
     full = _full(pair)
     after = reach(
-        [value], lambda v: [u for u in flow.consumers[v] if u in loss_part] * (v.shape == full)
+        [value], lambda v: [u for u in flow.consumers[v] if u in loss_part and v.shape == full]
     )
     wider = max(pair, key=lambda operand: len(operand.shape))
     for_this_op = wider.in_call == value.in_call and wider not in flow.trace.outputs

@@ -44,7 +44,7 @@ def explain_cut(flow: Flow, cut: Value, starts: list[Value], it: str, code: str 
         found = found.plus("cut.only-path")
 
     later = {
-        user.op for user in reach([cut], lambda v: flow.consumers[v][:2] * (not v.requires_grad))
+        user.op for user in reach([cut], lambda v: [] if v.requires_grad else flow.consumers[v][:2])
     }
     if cut.cut == "detached" and later & {"numpy", "__array__"}:
         return found.plus("cut.numpy")

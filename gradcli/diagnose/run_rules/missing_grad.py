@@ -73,7 +73,7 @@ def _verdict(
             return cause(
                 "unused",
                 reason,
-                of=fault.subjects[:1] * by_chance,
+                of=fault.subjects[:1] if by_chance else (),
                 severity="info",
                 step=span.first,
             )

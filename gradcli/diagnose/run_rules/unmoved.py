@@ -50,7 +50,7 @@ def _why(
     found = cause("no-update", at=optimizer.created, dtype=history.row.dtype)
     if not any(timeline.updates[each] for each in history.of.optimizers):
         # It may be accumulating, or waiting for its turn.
-        waits = PATIENCE * bool(trains and timeline.end and timeline.end.cut_short)
+        waits = PATIENCE if trains and timeline.end and timeline.end.cut_short else 0
         needed = waits if timeline.finished else UNSTEPPED_PASSES
         return found.plus("unmoved.never-stepped") if history.passes >= needed else None
     if not history.rates or history.updates < (HABIT if timeline.finished else PATIENCE):

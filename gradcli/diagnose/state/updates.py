@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradcli.diagnose.state.history import Occurrence, ParamHistory
-from gradcli.diagnose.thresholds import RATE_COLLAPSE, SWEEP_UPDATES
+from gradcli.diagnose.thresholds import MASKED_STEPS, RATE_COLLAPSE, SWEEP_UPDATES
 from gradcli.facts import events
 from gradcli.facts.events import OptimizerInfo
 from gradcli.facts.stacks import Stack
@@ -113,7 +113,7 @@ class UpdateLog:
             elif history in self._empty and status == "frozen":
                 history.drifted = history.drifted or moment
             elif (cleared := self._empty.get(history)) and cleared.by_hand:
-                history.zeroed = [*history.zeroed[:2], cleared]
+                history.zeroed = [*history.zeroed[: MASKED_STEPS - 1], cleared]
         if len(self.series) < MOST_KEPT:
             series = self.series.setdefault(optimizer.created, OptimizerSeries(step, event.name))
             series.longest = max(series.longest, updates)

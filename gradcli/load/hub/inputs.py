@@ -131,7 +131,9 @@ def _sounds(config: Any, names: set[str]) -> Iterator[Part]:
         mask = draw.integers(1, 2, next((n for n in shape if n != width), shape[0]))
         return {key: draw.floats(*shape)} | dict.fromkeys(masks, mask)
 
-    yield from (partial(sound, shape) for shape in (*shapes, *waves * (key == "input_values")))
+    yield from (partial(sound, shape) for shape in shapes)
+    if key == "input_values":
+        yield from (partial(sound, shape) for shape in waves)
 
 
 def _series(config: Any, names: set[str]) -> Iterator[Part]:
