@@ -175,7 +175,7 @@ def late_nan(gradcli, write, flags="", effect="pass", then=""):
 def test_a_nan_is_shown_at_once_and_gets_its_line_when_the_model_is_gone(gradcli, write):
     result, found = late_nan(gradcli, write, then="import sys; print('end', file=sys.stderr)")
     during, _, after = result.err.partition("\nend\n")
-    assert "(step 20)" in during and "Ctrl-C" in during and "withdrawn" not in after
+    assert "(step 20)" in during and "Ctrl-C" in during and "ruled out" not in after
     assert (found["location"]["line"], found["samples"]) == (7, [1])
 
 

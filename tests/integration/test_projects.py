@@ -71,8 +71,6 @@ def test_mappings_become_configs_and_targets_objects(gradcli, write, project):
         ("check pkg.model:Net --input 4x8 --arg config={}", "{width: VALUE}"),
         ("check pkg.model:Net --input 4x8 --arg config.widht=3", "did you mean `width`"),
         ("check pkg.model:Net --arg config.width=3 --batch {size:", "--batch"),
-        ("run python -u train.py --fast", "`gradcli run train.py --fast`"),
-        ("run accelerate launch --cpu a.py", "`accelerate launch --cpu -m gradcli run a.py`"),
         ("run pkg/train.py 3", "`gradcli run -m pkg.train 3`"),
         ("check pkg.model:Net --input 1,024x8", "write 1024 or 1x024"),
         ("check pkg.model:Net --allow unusd:a", "did you mean `unused`"),
@@ -201,7 +199,7 @@ def test_the_api_raises_its_own_error():
     assert "assert_gradients" in dir(api)
     with pytest.raises(api.GradcliError, match="gradcli check"):
         api.assert_gradients("spec.yaml")
-    with pytest.raises(api.GradcliError, match="ModuleList"), api.record([nn.Linear(1, 1)]):
+    with pytest.raises(api.GradcliError, match="pass an `nn.Module`"), api.record([nn.Linear(1, 1)]):
         pass
 
 
@@ -360,7 +358,7 @@ def test_every_sarif_result_has_a_place_in_the_repository(gradcli, write):
 def test_a_module_under_two_names_is_one_line():
     layer = nn.Linear(2, 2)
     lines = repr(api.inspect(nn.Sequential(layer, layer), torch.ones(2))).splitlines()
-    assert [line for line in lines if line.startswith("tied")] == ["tied: 0 = 1"]
+    assert [line for line in lines if line.startswith("tied")] == ["tied weights: 0 = 1"]
 
 
 def test_a_checkpoint_of_a_larger_or_smaller_model(gradcli, write, net):

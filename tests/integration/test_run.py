@@ -214,7 +214,7 @@ def test_a_printed_finding_that_clears_itself_is_withdrawn(gradcli, loop):
     loop(steps=20, loss="(out if step > 14 else model[2](torch.ones(8))).square().mean()")
     result = gradcli("run train.py")
     assert result.status == 0
-    assert result.err.index("error[") < result.err.index("withdrawn: 1 finding above")
+    assert result.err.index("error[") < result.err.index("ruled out 1 finding printed above")
 
 
 @pytest.mark.parametrize(("action", "lines"), [("default", [7, 8]), ("ignore", [])])

@@ -322,7 +322,7 @@ def test_a_finding_that_was_just_shown_is_not_printed_again(gradcli, write):
     """
     write("train.py", source)
     result = gradcli("run --out r.txt train.py")
-    assert result.err.count("error[non-finite]") == 1 and "withdrawn" not in result.err
+    assert result.err.count("error[non-finite]") == 1 and "ruled out" not in result.err
     assert "see above: the `non-finite` error at train.py:7" in result.err
     assert "error[non-finite]" in Path("r.txt").read_text()
 

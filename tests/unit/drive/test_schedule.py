@@ -53,7 +53,7 @@ for step in range(120):
     ("target", "last", "codes"),
     [
         ("y", "pass", []),
-        ("(y[:, 0] if step > 60 else y)", "pass", ["broadcast"]),
+        ("(y[:, 0] if step > 60 else y)", "pass", ["loss-broadcast"]),
         ("y", "kept.append(loss)", ["graph-retained"]),
     ],
 )
