@@ -167,7 +167,7 @@ def _progress(trend: LossTrend) -> str:
         f"batch, it would be {trend.mean('shuffled'):.3g}"
     )
     if trend.mean("loss") > thresholds.POOR_LOSS * constant:
-        return f"{text}, but a constant prediction would get about {constant:.3g}"
+        return f"{text}; the loss is still near that of a constant prediction, {constant:.3g}"
     return text
 
 

@@ -30,13 +30,25 @@ Point = tuple[str, Status | None, float | None]
 
 
 def _names(names: Sequence[str], most: int) -> list[tuple[float, str]]:
-    short = [n if len(n) <= LONGEST_LABEL else "…" + n[1 - LONGEST_LABEL :] for n in names]
+    """At most so many labels, each with its place on the axis."""
     every = math.ceil(len(names) / most) or 1
-    return [((index + 0.5) / len(names), name) for index, name in enumerate(short)][::every]
+    return [((index + 0.5) / len(names), name) for index, name in enumerate(_short(names))][::every]
+
+
+def _short(names: Sequence[str]) -> list[str]:
+    """Names that fit an axis. Long ones first lose the parts that all of them have."""
+    if len(names) > 1 and max(map(len, names)) > LONGEST_LABEL:
+        split = [name.split(".") for name in names]
+        common = set(split[0]).intersection(*split)
+        names = [
+            ".".join(part for part in parts if part not in common or part.isdigit()) or parts[-1]
+            for parts in split
+        ]
+    return [n if len(n) <= LONGEST_LABEL else "…" + n[1 - LONGEST_LABEL :] for n in names]
 
 
 def _room(names: Sequence[str]) -> int:
-    return 24 + 7 * min(max(map(len, names), default=0), LONGEST_LABEL)
+    return 24 + 7 * max(map(len, _short(names)), default=0)
 
 
 def _plottable(value: float | None) -> bool:

@@ -38,8 +38,12 @@ class Scale:
         step = next(unit * each for each in (1, 2, 5, 10) if unit * each >= rough)
         marks = [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
         if decades:
-            return [((n - low) / (high - low), f"1e{n:.0f}") for n in marks]
+            return [((n - low) / (high - low), _power_of_ten(n)) for n in marks]
         return [(self(n), f"{n:,.0f}" if least_step else f"{n:.4g}") for n in marks]
+
+
+def _power_of_ten(exponent: float) -> str:
+    return f"{10**exponent:g}" if -3 <= exponent <= 3 else f"1e{exponent:.0f}"
 
 
 class Plot:

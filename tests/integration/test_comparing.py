@@ -112,7 +112,9 @@ def test_renamed_weights_are_paired_and_others_refused():
     own = {name: each.clone() for name, each in b.state_dict().items()}
     result = api.diff(a, b, torch.randn(3, 4))
     assert not result.differs and result.pairs["1.weight"] == "2.weight"
-    assert "the two models agree" in repr(result) and all(each.grad is None for each in b.parameters())
+    assert "the two models agree" in repr(result) and all(
+        each.grad is None for each in b.parameters()
+    )
     assert all(torch.equal(own[name], each) for name, each in b.state_dict().items())
     with pytest.raises(api.GradcliError, match=r"only in a: `1\.weight: 6x6`"):
         api.diff(a, nn.Sequential(nn.Linear(4, 6)), torch.randn(3, 4))

@@ -199,7 +199,10 @@ def test_the_api_raises_its_own_error():
     assert "assert_gradients" in dir(api)
     with pytest.raises(api.GradcliError, match="gradcli check"):
         api.assert_gradients("spec.yaml")
-    with pytest.raises(api.GradcliError, match="pass an `nn.Module`"), api.record([nn.Linear(1, 1)]):
+    with (
+        pytest.raises(api.GradcliError, match="pass an `nn.Module`"),
+        api.record([nn.Linear(1, 1)]),
+    ):
         pass
 
 

@@ -93,7 +93,9 @@ def test_kinds_of_change_and_findings(gradcli, save):
     wide = gradcli("diff a.json wide.json").out
     assert wide.startswith("note: seed differs") and "reshaped 8x8 to 9x8" in wide
     same = gradcli("diff a.json a.json --check")
-    assert same.status == 0 and "same gradient statistics" in same.out and "identical" not in same.out
+    assert (
+        same.status == 0 and "same gradient statistics" in same.out and "identical" not in same.out
+    )
 
 
 def test_renamed_parameters(gradcli, save):
