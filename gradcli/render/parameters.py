@@ -12,7 +12,7 @@ from gradcli.render.terminal import STYLES, Cell, Page, level, log_span, trend
 from gradcli.render.view import merged
 from gradcli.report.model import ParameterRow, Report, total_norm
 
-BAR_WIDTH = TREND_WIDTH = 8
+BAR_WIDTH, TREND_WIDTH = 7, 8
 WIDE = 100  # columns; a narrower terminal has no room for both the RMS and the update
 MARKS = {
     "high": "high: the gradient is over 100 times that of layers of the same shape.",

@@ -42,7 +42,7 @@ PRINTS = {
     "diff configs/sequence.yaml": "11 parameters compared: 11 changed",
     "diff before.json@0": "11 parameters compared: 11 changed",
     "diff before.json after.json": "the same gradients",
-    "show before.json --sort": r"(?m)^─+\n(.+ ok .+\n){5}trend",
+    "show before.json --sort": r"(?m)^─+\n(.+ ok .+\n){5}update",
     "show before.json --out": "all 11 parameters have gradients",
     "init": "wrote net.yaml",
     "explain non-finite": "Broken:",
@@ -76,7 +76,9 @@ def apply_edit(block):
 
 
 def check_command(gradcli, words, shown):
+    folder = Path.cwd()
     result = gradcli("", *words)
+    os.chdir(folder)  # a notebook runs in its own folder
     printed = result.out + result.err
     assert result.status == bool(re.search("^failed: ", printed, re.M)), (words, result.err)
     if shown:
@@ -113,17 +115,20 @@ def test_every_command_runs_and_prints_what_is_shown(gradcli, page, monkeypatch)
             check_command(gradcli, words, shown)
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
 def anchors(page):
     """The anchors that GitHub gives to a page's headings."""
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
-    headings = re.findall(r"^#+ (.+)", prose, re.M)
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_and_anchor_exists(page):
     dead = []
-    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub("`[^`\n]*`", "", page.read_text())):
+    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub("`[^`\n]*`", "", prose(page))):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         if not target.exists() or (anchor and anchor not in anchors(target)):

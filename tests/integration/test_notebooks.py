@@ -88,7 +88,7 @@ def test_an_optimizer_of_an_earlier_model_is_named(outputs):
 
 
 def test_a_healthy_cell_passes_and_keeps_its_value(outputs):
-    assert "passed: no findings; 4 parameters" in shown(outputs["healthy"])
+    assert "passed: no findings; all 4 parameters" in shown(outputs["healthy"])
     assert outputs["healthy"][-1].data["text/plain"] == "11"
 
 
@@ -104,7 +104,7 @@ def test_a_bad_flag_does_not_run_the_cell(outputs):
 
 
 def test_record_needs_no_model_and_displays_as_its_report(outputs):
-    assert "passed: no findings; 4 parameters" in shown(outputs["record"], "text/html")
+    assert "passed: no findings; all 4 parameters" in shown(outputs["record"], "text/html")
 
 
 def test_no_patch_is_left(outputs):

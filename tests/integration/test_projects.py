@@ -200,7 +200,7 @@ def test_the_api_raises_its_own_error():
     with pytest.raises(api.GradcliError, match="gradcli check"):
         api.assert_gradients("spec.yaml")
     with (
-        pytest.raises(api.GradcliError, match="pass an `nn.Module`"),
+        pytest.raises(api.GradcliError, match="the model is a list"),
         api.record([nn.Linear(1, 1)]),
     ):
         pass

@@ -80,10 +80,10 @@ def test_a_layer_that_hardly_moves_stands_out_in_every_format():
             loss_of(model).backward()
             optimizer.step()
     report = recording.report
-    marked = [line.split()[0] for line in report.render().splitlines() if "slow" in line]
+    marked = [line.split()[0] for line in report.render().splitlines() if " slow" in line]
     assert marked == ["0.weight"] and not report.findings
     for name in ("markdown", "html"):
-        assert " slow" in report.render(name) and "Adam, moves 6 parameters" in report.render(name)
+        assert " slow" in report.render(name) and "Adam updates 6 parameters" in report.render(name)
     assert report.render("csv").splitlines()[1].split(",")[-2] == "1e-06"
 
 
@@ -278,7 +278,7 @@ def test_the_rate_that_gradcli_chose_breaks_no_expectation(gradcli, write):
     line = "check net.py:Net --input 3x4 --steps 5 --expect trains=gain"
     assert gradcli(line).status == 0
     result = gradcli(f"{line} --lr 0.01")
-    assert result.status == 1 and "by less than rounding" in result.out
+    assert result.status == 1 and "lost to rounding" in result.out
 
 
 def test_a_wasted_pass_names_all_that_it_would_have_trained():

@@ -200,7 +200,7 @@ def test_a_trend_is_on_a_true_axis_and_keeps_a_nan():
 
 def test_the_outline_shows_a_peak_between_the_first_and_the_last_rate(gradcli, write):
     result = classifier(gradcli, write, steps=40, schedule="min(s / 10, (40 - s) / 30)")
-    assert "lr 0 to 0.000333, highest 0.01" in result.err
+    assert "lr from 0 to 0.000333, highest 0.01" in result.err
 
 
 def test_a_loss_that_saturates_for_good_has_a_finding(gradcli, write):
