@@ -163,8 +163,8 @@ def _progress(trend: LossTrend) -> str:
     first, constant = trend.early[0], trend.mean("constant")
     text = (
         f"the {trend.series.first.name} went from {first.loss:.3g} at step {first.step} to "
-        f"{trend.mean('loss'):.3g} in {trend.steps}; with the predictions shuffled across the "
-        f"batch, it would be {trend.mean('shuffled'):.3g}"
+        f"a mean of {trend.mean('loss'):.3g} in {trend.steps}; with the predictions shuffled "
+        f"across the batch, it would be {trend.mean('shuffled'):.3g}"
     )
     if trend.mean("loss") > thresholds.POOR_LOSS * constant:
         return f"{text}; the loss is still near that of a constant prediction, {constant:.3g}"

@@ -557,6 +557,7 @@ omitted:
     note: the script updates other parameters by hand, and not these
   too-late:
     note: it was created here, after the optimizer had taken its parameters
+    help: create the optimizer after this line, or call its `add_param_group`
     also: {assigned: assigned here}
   duplicate:
     note: this optimizer holds only parameters that an earlier one has too
@@ -775,6 +776,8 @@ learning:
     note: at step {look}, {idle_share:.0%} of the values of {activation} after `{after}` are saturated
   effect:
     help: this follows from the `{because}` finding above; fix that first
+  possible-effect:
+    help: fix the `{because}` finding first, since it may be the cause
   inputs:
     says: the inputs are far from unit scale, and the run has failed
     note: this layer is given values between {low:.3g} and {high:.3g}, and nothing normalizes them
@@ -928,7 +931,7 @@ unmoved:
     note: >-
       it is below a thousandth of its peak of {peak:g} for good after {before:,} of {updates:,}
       updates, and ends at {rate:.3g}
-    help: count the schedule in the unit that it is stepped in, epochs or batches
+    help: if the schedule counts epochs, call `scheduler.step()` once per epoch and not per batch
     also: {scheduler: the schedule}
   rate-zero:
     note: at each update, this optimizer's learning rate is 0
@@ -971,7 +974,7 @@ hooks:
 
 run:
   gone:
-    note: this had stopped by step {gone}
+    note: the problem was gone by step {gone}
     help: ""
   untraced:
     help: this step was not traced; for the cause, {rerun}

@@ -207,7 +207,7 @@ class _RunPair:
 
     def _find_sources(self, found: FirstDifference, run: Run) -> None:
         """Fix every source of chance, and then free one at a time."""
-        self._say(f"running it again up to step {found.step}, with one source of chance at a time")
+        self._say(f"rerunning up to step {found.step}, once for each source of randomness")
         again = partial(self._run, "a further run", run.target, found.step + 1, True)
 
         def differs(fixed: tuple[Source, ...]) -> bool:

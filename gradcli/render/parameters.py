@@ -116,5 +116,5 @@ def _legend(report: Report, has_updates: bool, marks: Collection[str | None]) ->
     if has_updates:
         lines.append("update: the size of one step's change to the weight, relative to the weight.")
     if len(report.last_model_steps) > 1:
-        lines.append("trend: the gradient norm from the first step to the last.")
+        lines.append("trend: the gradient norm over the run (· is None, 0 zero, ! NaN or Inf).")
     return lines + [text for mark, text in MARKS.items() if mark in marks]

@@ -47,10 +47,8 @@ def report(result: Report, view: View) -> str:
         page.gap()
         if found in view.already_shown:
             places = "".join(f" at {place}" for place in words.places(found)[:1])
-            page.line(
-                ("see above: ", STYLES[found.severity]),
-                f"the `{found.code}` {found.severity}{places}",
-            )
+            text = f"the `{found.code}` {found.severity}{places}: {found.message}"
+            page.paragraph(("see above: ", STYLES[found.severity]), text, indent=2)
         else:
             add_finding(page, found)
     page.gap()

@@ -95,7 +95,7 @@ def add_to(page: Page, report: Report) -> None:
     page.gap()
     if len(report.steps) > 1:
         page.line((title(report), "dim"))
-    page.table([*COLUMNS, "trend" if over_time else "share", ""], body, right=(1, 2, 3, 4))
+    page.table([*COLUMNS, "trend" if over_time else "relative", ""], body, right=(1, 2, 3, 4))
     page.paragraph("", LEGEND, "dim")
     for row in rows:
         page.gap()

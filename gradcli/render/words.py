@@ -290,7 +290,7 @@ def verdict(report: Report, view: View) -> str:
 
 def _tally(report: Report) -> str:
     severities = Counter(found.severity for found in report.findings if not found.allowed)
-    nouns = {"error": "error", "warning": "warning", "info": "note"}
+    nouns = {"error": "error", "warning": "warning", "info": "info finding"}
     parts = [count(severities[each], nouns[each]) for each in SEVERITIES if severities[each]]
     if severities["warning"] and not severities["error"]:
         parts.append("no errors")

@@ -26,8 +26,15 @@ EFFECTS = ("zero-gradient", "non-finite", "exploding", "vanishing", "spike", "no
 
 def explain_failure(timeline: Timeline, found: list[Cause]) -> list[Cause]:
     """Put the cause of a failed run before its effects, unless another finding explains them."""
-    if any(each.severity != "info" and each.code not in EFFECTS for each in found):
-        return found
+    if others := [
+        each.code for each in found if each.severity != "info" and each.code not in EFFECTS
+    ]:
+        return [
+            each.plus("learning.possible-effect", because=others[0])
+            if each.code == "not-learning"
+            else each
+            for each in found
+        ]
     reason = _cause_of_failure(timeline, found)
     if reason is None:
         return found
