@@ -136,7 +136,7 @@ def _why_no_loss(timeline: Timeline, usable: list[LossSeries]) -> str:
     if any(point.loss < 0 for each in usable for point in each.points[-1:]):
         return "the loss is negative, which its function does not allow for"
     if usable:
-        return "too few batches have targets that differ, so shuffling shows nothing"
+        return "in the part of the loss that gradcli recognizes, the samples share one target"
     if timeline.compiled:
         return "the loss is inside compiled code, or is not a standard one such as MSE"
     return "the loss is not a standard one, such as cross-entropy or MSE"

@@ -73,7 +73,7 @@ def _eval(fit: OneBatchTrial) -> tuple[bool | None, str]:
     allowed = thresholds.EVAL_GAP * abs(fit.first_loss)
     return (
         fit.loss_in_eval_mode - fit.loss <= allowed,
-        f"there, that loss is {fit.loss_in_eval_mode:.3g}",
+        f"in eval mode, the loss on that batch is {fit.loss_in_eval_mode:.3g}",
     )
 
 
@@ -81,11 +81,12 @@ def _rate(results: ProbeResults) -> tuple[bool | None, str]:
     if not results.rates:
         return None, results.refusals.get("rate", "")
     own, better = results.rates[0], better_rate(results)
-    text = f"after {results.updates} steps at {own.rate:.3g}, the held-out loss is {own.loss:.3g}"
+    text = f"after {results.updates} steps at your rate of {own.rate:.3g}, "
+    text += f"the held-out loss is {own.loss:.3g}"
     if results.batches == 1:
         text = text.replace("held-out ", "")
     if better:
-        return True, f"{text}; at {better.rate:.3g} it is {better.loss:.3g}"
+        return True, f"at {better.rate:.3g}, the loss reaches {better.loss:.3g}; {text}"
     rates = [each.rate for each in results.rates]
     return False, f"{text}; no rate from {min(rates):.3g} to {max(rates):.3g} does much better"
 
@@ -95,7 +96,9 @@ def _conclusion(learning: Learning, adam: RateTrial | None, answers: dict[str, b
     if answers["input"] is False and not has_learned:
         return "the output ignores the input: look for where the model drops or saturates it"
     if answers["rate"]:
-        return "it may learn faster at another rate" if has_learned else "it learns at another rate"
+        if has_learned:
+            return "it learns, and may learn faster at another rate"
+        return "it learns at another rate; if a finding above names a cause, fix that first"
     if answers["one-batch"] is False and not has_learned:
         return "it cannot fit even one batch: look at the model and the loss, and not at the data"
     if (

@@ -512,7 +512,7 @@ path:
   partial:
     note: other paths still give a gradient, which looks plausible but is incomplete
   sample:
-    note: "{op:bare} passes no gradient to its distribution, whose density the loss never uses"
+    note: "{op:bare} is not differentiable, and the loss has no `log_prob()` of the sample"
     help: use `.rsample()` or `mean + std * torch.randn_like(mean)`, or put `log_prob()` in the loss
   meant:
     says: "{op:bare} stops a part of the gradient of {subjects:parameters}"
@@ -770,20 +770,20 @@ learning:
     note: "{ranges}"
   dead:
     note: >-
-      at step {look}, {activation} after `{after}` gives zero for every sample in {idle_share:.0%}
+      at step {look}, {activation} after the layer `{after}` gives zero for every sample in {idle_share:.0%}
       of its units
   saturated:
-    note: at step {look}, {idle_share:.0%} of the values of {activation} after `{after}` are saturated
+    note: at step {look}, {idle_share:.0%} of the values of {activation} after the layer `{after}` are saturated
   effect:
     help: this follows from the `{because}` finding above; fix that first
   possible-effect:
     help: fix the `{because}` finding first, since it may be the cause
   inputs:
-    says: the inputs are far from unit scale, and the run has failed
-    note: this layer is given values between {low:.3g} and {high:.3g}, and nothing normalizes them
+    says: the inputs are far from unit scale, and the model does not learn well
+    note: the first layer to read them gets values between {low:.3g} and {high:.3g}, and nothing normalizes them
     help: subtract each feature's mean and divide by its standard deviation
   targets:
-    says: the targets are far from unit scale, and the run has failed
+    says: the targets are far from unit scale, and the model does not learn well
     note: &targets the loss is given targets between {least:.3g} and {most:.3g}
     help: standardize the targets, and undo that on the predictions
   targets-too:

@@ -50,6 +50,7 @@ class Probing:
         self._probe, self._expected = probe, [each for each in expect if each.is_of_a_dimension]
         self._registry, self._tape, self._capturer = registry, tape, capturer
         self._timeline = timeline
+        self.notes: list[str] = []
         self.gaps = [
             f"--expect {each} was not checked: no step was kept" for each in self._expected
         ]
@@ -125,6 +126,8 @@ class Probing:
                 self.gaps.append(f"--expect {expected} was not checked: {result.reason}")
             elif result:
                 yield events.LeakFound(result)
+            else:
+                self.notes.append(f"--expect {expected} holds; it was checked on one step")
         if self._probe:
             yield events.Probed(self._probes(sandbox, progress))
         self.is_wanted = False

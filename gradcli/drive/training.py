@@ -295,7 +295,7 @@ class Training:
     def _coverage(self) -> Coverage:
         dispatcher, faults = self.hooks.dispatcher, self.recorder.tracer.guard.faults
         gaps = [f"an observer failed, so findings may be missing: {fault}" for fault in faults]
-        notes = [*self.postponed.notes, *self.meter.device_troubles]
+        notes = [*self.postponed.notes, *self.probing.notes, *self.meter.device_troubles]
         if self._saved:
             notes += self._saved.notes
             if self.timeline.end and not (self._saved.code or self.timeline.distributed):

@@ -233,6 +233,9 @@ def _changes(page: Page, result: Comparison, title: str, rows: list[Change]) -> 
         body.append([*(figures[i] for i in columns[:-1]), (change, STYLES.get(row.change, ""))])
     if body:
         page.gap()
+        page.line(
+            ("Gradients that differ, the largest change first" if not asked else "Gradients", "dim")
+        )
         titles = [title, *(words.CHANGE_COLUMNS[i] for i in columns[1:])]
         page.table(titles, body, right=range(1, len(columns) - 1))
         if same := len(rows) - len(body):

@@ -181,14 +181,20 @@ def sparkline(values: Sequence[float | None], width: int) -> str:
 
 
 def trend(values: Mapping[int, float | None], width: int) -> str:
-    """A sparkline over equal stretches of steps, each at its latest value, up to the last step."""
+    """A sparkline over equal stretches of steps.
+
+    The first bar is the first step, and each other bar the latest step of its stretch. A NaN
+    or an Inf anywhere in a stretch shows in its bar.
+    """
     first, last = min(values), max(values)
     width = min(width, last + 1 - first)
     columns: dict[int, float | None] = {}
     for step, value in values.items():
         index = (step - first) * width // (last + 1 - first)
         before = columns.get(index)
-        if step == last or before is None or (value is not None and math.isfinite(before)):
+        if step == last or before is None:
+            columns[index] = value
+        elif value is not None and math.isfinite(before) and (index or not math.isfinite(value)):
             columns[index] = value
     marks = dict(zip(columns, sparkline(list(columns.values()), width)))
     return "".join(marks.get(index, " ") for index in range(width))

@@ -28,7 +28,7 @@ from gradcli.report.names import parent
 
 HEADER = ("script", "model", "weights", "input", "target", "loss", "optimizer", "device")
 COLUMNS = ("parameter", "shape", "grad norm", "grad rms", "zeros", "status")
-CHANGE_COLUMNS = ("name", "norm in A", "norm in B", "B / A", "cosine", "max diff", "change")
+CHANGE_COLUMNS = ("name", "A norm", "B norm", "B / A", "cosine", "max diff", "change")
 TENSOR_COLUMNS = ("tensor", "occurrence", "place", "shape", "grad norm", "status")
 VALUE_COLUMNS = ("mean", "std", "min", "max", "dead", "saturated")
 MOST_MODULES = 6
@@ -160,7 +160,7 @@ def first_divergence(result: Comparison) -> str:
     if not result.divergence:
         return ""
     text = f"the first difference is in the {result.divergence.phase} pass"
-    return f"{text}; {amounts} relative to their size" if amounts else text
+    return f"{text}; relative to their size, {amounts}" if amounts else text
 
 
 def parting_places(result: Comparison) -> list[tuple[str, Location | None]]:

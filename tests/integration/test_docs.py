@@ -27,6 +27,7 @@ PRINTS = {
     "check configs/classifier.yaml configs": "passed  configs/sequence.yaml",
     "check configs/classifier.yaml": "passed: no findings; all 62 parameters",
     "check configs/models/vae.py": r"warning\[dead-term\]",
+    "check configs/models/port.py": "passed: no findings",
     "check net.yaml": r"error\[detached\]",
     "check hf:distilbert": "passed: no findings; all 16 parameters",
     "check hf:configs/llama-7b": "all 291 parameters have gradients",

@@ -195,6 +195,7 @@ def test_a_trend_covers_the_run_and_a_dead_network_is_no_pass(gradcli, write):
 
 def test_a_trend_is_on_a_true_axis_and_keeps_a_nan():
     assert trend({0: 1.0, 1: 1.0, 2: 1.0, 50: 0.0, 99: 0.0}, 4) == "█ 00"
+    assert trend({0: 1.0, 3: 0.0, 50: 0.0, 99: 0.0}, 2) == "█0"
     assert trend({0: 1.0, 1: torch.nan, 2: 1.0, 7: None}, 2) == "!·"
 
 
