@@ -144,9 +144,9 @@ class Digesting:
         name = f"{time.time_ns()}-{os.getpid()}-{self._rank()}.digests"
         self._file = self._file or self._request.folder / name
         with self._file.open("ab") as file:
-            pickle.dump(digest, file)
+            pickle.dump(digest, file, pickle.HIGHEST_PROTOCOL)
 
-    # The step that is traced, for the line at which two passes part.
+    # The step that is traced, for the line at which two passes first differ.
 
     def _fingerprint(self, value: Value, tensor: Tensor) -> None:
         is_near = self._machine.step.number + 1 >= self._request.traced_step

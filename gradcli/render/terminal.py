@@ -194,7 +194,9 @@ def trend(values: Mapping[int, float | None], width: int) -> str:
         before = columns.get(index)
         if step == last or before is None:
             columns[index] = value
-        elif value is not None and math.isfinite(before) and (index or not math.isfinite(value)):
+        elif value is None or not math.isfinite(before):
+            continue
+        elif index > 0 or not math.isfinite(value):
             columns[index] = value
     marks = dict(zip(columns, sparkline(list(columns.values()), width)))
     return "".join(marks.get(index, " ") for index in range(width))
