@@ -557,7 +557,7 @@ omitted:
     note: the script updates other parameters by hand, and not these
   too-late:
     note: it was created here, after the optimizer had taken its parameters
-    help: create the optimizer after this line, or call its `add_param_group`
+    help: create it before the optimizer, and only change it in place after that
     also: {assigned: assigned here}
   duplicate:
     note: this optimizer holds only parameters that an earlier one has too

@@ -122,7 +122,7 @@ def test_shuffling_permutes_the_labels_that_count(labels):
         ({"steps": 49, "setup": MISALIGNED}, "unknown", 2, "too few"),
         ({"steps": 50, "setup": MISALIGNED}, "not-learned", 1, "chance for 4 classes"),
         ({"steps": 200, "batch": 1}, "learned", 0, "went from"),
-        ({"loss": "model(xb).exp().mean()"}, "unknown", 2, "no function"),
+        ({"loss": "model(xb).exp().mean()"}, "unknown", 2, "not a standard one"),
         (
             {"loss": "(F.cross_entropy(model(xb), yb, reduction='none') * torch.randn(64)).mean()"},
             "unknown",

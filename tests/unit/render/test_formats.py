@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from junitparser import JUnitXml
@@ -104,7 +105,7 @@ const heading = document.querySelectorAll("th")[2], filter = document.querySelec
 heading.click(); heading.click();
 const sorted = names();
 filter.value = "HEAD.b"; filter.dispatchEvent(new Event("input"));
-setTimeout(() => document.title = btoa(JSON.stringify({
+setTimeout(() => document.title = encodeURIComponent(JSON.stringify({
   sorted, filtered: names(), injected: document.querySelectorAll("img, pre b").length,
   points: document.querySelectorAll(".mark").length, heat: document.querySelectorAll(".boxes").length,
   legend: [...document.querySelectorAll(".key")].map((e) => e.textContent),
@@ -116,8 +117,6 @@ setTimeout(() => document.title = btoa(JSON.stringify({
     not shutil.which("chromium") and not os.environ.get("CI"), reason="needs chromium"
 )
 def test_the_html_report_in_a_browser(hostile):
-    import base64
-
     page = Path("page.html").absolute()
     page.write_text(hostile("html").removesuffix("</html>") + EXERCISE, encoding="utf-8")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -129,7 +128,7 @@ def test_the_html_report_in_a_browser(hostile):
         text=True,
         timeout=120,
     )
-    seen = json.loads(base64.b64decode(re.search("<title>(.*?)</title>", browser.stdout)[1]))
+    seen = json.loads(unquote(re.search("<title>(.*?)</title>", browser.stdout)[1]))
     rows = json.loads(Path("r.json").read_text())["steps"][-1]["parameters"]
     assert seen["sorted"][0] == max(rows[2:], key=lambda row: row["grad"]["norm"])["name"]
     assert seen["sorted"][-1].startswith("=[red]<img") and seen["filtered"] == ["head.bias"]
