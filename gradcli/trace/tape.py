@@ -114,10 +114,10 @@ class TapedPass:
     @property
     def is_intact(self) -> bool:
         """Whether all that it used is still there."""
-        found: list[Held] = []
+        found: list[Held | Result] = []  # a result is not looked into, or every path would be
         for call in calls_behind(self.roots):
-            pytree.mapped(found.append, (call.function, call.args, call.kwargs), Held)
-        return all(each.get() is not None for each in found)
+            pytree.mapped(found.append, (call.function, call.args, call.kwargs), Held | Result)
+        return all(each.get() is not None for each in found if isinstance(each, Held))
 
     @property
     def stack(self) -> Stack:

@@ -218,7 +218,8 @@ def test_no_whole_weight_or_activation_is_copied(sim, monkeypatch):
 
     def measured(op, *args, **kwargs):
         result = run(op, *args, **kwargs)
-        caller = sys._getframe(2).f_code.co_filename
+        frame = sys._getframe(1).f_back  # none in the backward thread
+        caller = frame.f_code.co_filename if frame else ""
         if isinstance(result, torch.Tensor) and re.search("gradcli/(runtime|loop)/", caller):
             with torch._C.DisableTorchFunction():
                 sizes.append(result.numel())

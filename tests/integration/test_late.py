@@ -378,3 +378,25 @@ def test_the_curve_of_an_irregular_loop_is_the_same_traced_or_not(
     monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
     assert len(traced) == 120 and None not in traced
     assert curve() == pytest.approx(traced, rel=1e-4)
+
+
+def test_a_loss_that_reuses_its_values_many_times_is_replayed(gradcli, write):
+    """Forty residual steps outside any module make a trillion paths through the tape."""
+    write(
+        "train.py",
+        """
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(131):
+            h = model(torch.randn(8, 4))
+            for _ in range(40):
+                h = torch.maximum(h, h)
+            loss = (h.square() + (1 if step < 130 else -99)).log().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        """,
+    )
+    gradcli("run --out r.json train.py")
+    (found,) = json.loads(Path("r.json").read_text())["findings"]
+    assert (found["code"], found["step"], found["location"]["line"]) == ("non-finite", 130, 9)
