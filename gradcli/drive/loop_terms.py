@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
-from gradcli.drive.terms import TermMeter
+from gradcli.drive.terms import TermKey, TermMeter
 from gradcli.experiment.replay import named_parameters, played_forward
 from gradcli.experiment.run import Refused, run
 from gradcli.experiment.sandbox import Sandbox
@@ -32,7 +32,7 @@ class _Postponed:
     step: int
     captured: CapturedStep
     rows: dict[Hashable, TermRow]
-    keys: list[list[Hashable]]
+    keys: list[list[TermKey]]
     names: set[str]  # of the parameters
     scale: float
 

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -27,6 +28,13 @@ MOST_COMPARED = 64  # and whatever their formulas
 MOST_ROWS = 24
 
 
+class TermKey(NamedTuple):
+    """What a replay needs in order to find a term's row."""
+
+    row: Hashable
+    total: float  # the term's value, without its factor
+
+
 class TermMeter:
     """Its rows add up over the backward passes of one update."""
 
@@ -35,7 +43,7 @@ class TermMeter:
         self.recorder, self.in_replay = recorder, in_replay
         self.gradients = TermGradients(owns_gradients=in_replay)
         self.rows: dict[Hashable, TermRow] = {}
-        self.keys: list[list[Hashable]] = []  # for each pass, the row of each term that has a graph
+        self.keys: list[list[TermKey]] = []  # for each pass, of each term that has a graph
 
     def measure(
         self,
@@ -63,7 +71,7 @@ class TermMeter:
         ]
         groups = _grouped(flow, terms, names)
         key_of = {id(term): key for key, group in groups.items() for term in group}
-        self.keys.append([key_of.get(id(term)) for term in terms if _has_graph(term)])
+        self.keys.append([TermKey(key_of.get(id(t)), _total(t)) for t in terms if _has_graph(t)])
         taken: list[str] = []
         for key, group in groups.items():
             row = _row(flow, group, names)
@@ -80,7 +88,7 @@ class TermMeter:
         return self.finished(parameters)
 
     def measure_again(
-        self, trace: Trace, keys: Sequence[Hashable], parameters: Mapping[str, Tensor], scale: float
+        self, trace: Trace, keys: Sequence[TermKey], parameters: Mapping[str, Tensor], scale: float
     ) -> None:
         """In the replay of a pass: differentiate its terms for the rows that they had in the run.
 
@@ -91,8 +99,11 @@ class TermMeter:
         terms = [replace(term, factor=term.factor / scale) for term in terms if _has_graph(term)]
         if len(terms) != len(keys):
             raise NotReplayable("its loss had other terms")
-        for key in dict.fromkeys(keys):
-            group = [term for term, own in zip(terms, keys) if own == key]
+        groups = defaultdict(list)
+        # A replay may meet the terms in another order, so they are paired by their values.
+        for term, known in zip(sorted(terms, key=_total), sorted(keys, key=lambda k: k.total)):
+            groups[known.row].append(term)
+        for key, group in groups.items():
             if key in self.rows:
                 self.rows[key].note = self._differentiate(key, group, parameters, scale)
 
@@ -145,6 +156,11 @@ class TermMeter:
                 replace(row, grad_norm=total, cosine=cosine if complete else None, modules=reached)
             )
         return rows
+
+
+def _total(term: Term) -> float:
+    total = sum(term.value.numbers or ())
+    return math.inf if math.isnan(total) else total
 
 
 def _has_graph(term: Term) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import csv
 import io
+import json
 import runpy
 from pathlib import Path
 
@@ -252,3 +253,32 @@ def test_an_agent_with_a_queue_reads_as_one_step(gradcli, write):
     )
     assert {name.rpartition(".layer")[0] for name in report.rows()} == {"agent.a", "agent.b"}
     assert ".item()" not in str(report.json["findings"])
+
+
+def test_a_replay_that_meets_the_terms_in_another_order_keeps_them_apart(
+    gradcli, write, monkeypatch
+):
+    from gradcli.drive import terms
+
+    split, measure_again = terms.split, terms.TermMeter.measure_again
+
+    def in_reverse(*args):
+        monkeypatch.setattr(terms, "split", lambda *given: split(*given)[::-1])
+        measure_again(*args)
+
+    monkeypatch.setattr(terms.TermMeter, "measure_again", in_reverse)
+    write(
+        "train.py",
+        """
+        model = nn.ModuleDict({"a": nn.Linear(4, 1), "b": nn.Linear(4, 1)})
+        for weight in model.parameters():
+            weight.register_hook(lambda grad: None)
+        first = model.a(torch.randn(8, 4)).square().mean()
+        second = model.b(torch.randn(8, 4)).abs().mean()
+        (first + second).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        """,
+    )
+    gradcli("run --terms --out r.json train.py")
+    rows = json.loads(Path("r.json").read_text())["steps"][0]["terms"]
+    assert {row["name"]: list(row["modules"]) for row in rows} == {"first": ["a"], "second": ["b"]}
