@@ -170,7 +170,7 @@ class Timeline:
                 self._backward(event)
                 self.misuses.on_event(event, step.number)
             case events.DeferredSummary(summary):
-                step.add_summary(summary)
+                step.add_summary(self._without_inputs(summary))
             case events.LossReevaluated():
                 step.loss = None
             case events.PassesDiscarded():
@@ -302,7 +302,7 @@ class Timeline:
         self.step.passes += 1
 
     def _summary(self, event: events.BackwardSummary) -> None:
-        self.step.add_summary(event)
+        self.step.add_summary(self._without_inputs(event))
         self._count_pass()
         if self._last_pass_measured:
             self.clips.settle()
@@ -455,6 +455,12 @@ class Timeline:
                 earlier, now = step.applied.get(history), step.latest.get(history)
                 if now and (earlier is None or (now.row.grad and not earlier.row.grad)):
                     step.applied[history] = now
+
+    def _without_inputs(self, summary: events.BackwardSummary) -> events.BackwardSummary:
+        """As in a measured step, inputs and buffers count only if nothing else has a gradient."""
+        norms = summary.norms or {}
+        trained = {p: norm for p, norm in norms.items() if p.optimizers or not self.is_input(p)}
+        return replace(summary, norms=trained) if 0 < len(trained) < len(norms) else summary
 
     def _restart(self) -> None:
         self.step.number = self.traced_steps = 0

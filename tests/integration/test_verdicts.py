@@ -478,3 +478,28 @@ def test_accumulated_figures_are_from_before_the_clip(gradcli, write, flags):
     truth = gradcli(f"run {flags} --out r.json train.py").json
     figures = [each for point in saved()["curve"] for each in (point["loss"], point["grad_norm"])]
     assert figures == pytest.approx(truth, rel=1e-4)
+
+
+def test_a_buffer_that_collects_a_gradient_is_in_no_steps_norm(gradcli, write):
+    write(
+        "train.py",
+        """
+        import json
+        class Net(nn.Linear):
+            def __init__(self):
+                super().__init__(4, 1)
+                self.register_buffer("zero", torch.tensor(0.0))
+            def forward(self, x):
+                return super().forward(x).square().mean() + self.zero.requires_grad_()
+        model, truth = Net(), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(30):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).backward()
+            truth.append(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item())
+            optimizer.step()
+        print(json.dumps(truth))
+        """,
+    )
+    truth = gradcli("run --out r.json train.py").json
+    assert [point["grad_norm"] for point in saved()["curve"]] == pytest.approx(truth, rel=1e-4)
