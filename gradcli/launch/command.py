@@ -31,20 +31,28 @@ class Command:
 
     def execute(self) -> None:
         """Raise `SystemExit` with the command's status, which is as a shell would give it."""
-        try:
-            process = subprocess.Popen(self.words, close_fds=False)
-        except OSError as error:
-            raise GradcliError(f"cannot start {self.words[0]}: {error.strerror}") from None
+        process: subprocess.Popen[bytes] | None = None
+        early: list[int] = []  # signals that came while the command was being started
 
         def forward(number: int, _: object) -> None:
-            if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches it by itself
+            if process is None:
+                early.append(number)
+            elif number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches it by itself
                 process.send_signal(number)
 
-        earlier = {number: signal.signal(number, forward) for number in FORWARDED}
+        # An ignored signal, as under nohup, must stay ignored in the command.
+        handled = [each for each in FORWARDED if signal.getsignal(each) is not signal.SIG_IGN]
+        earlier = {number: signal.signal(number, forward) for number in handled}
         try:
+            process = subprocess.Popen(self.words, close_fds=False)
+            for number in early:
+                process.send_signal(number)
             status = process.wait()
+        except OSError as error:
+            raise GradcliError(f"cannot start {self.words[0]}: {error.strerror}") from None
         finally:
-            process.terminate()  # if gradcli has stopped the job, so that it does not go on
+            if process:
+                process.terminate()  # if gradcli has stopped the job, so that it does not go on
             for number, handler in earlier.items():
                 signal.signal(number, handler)
         raise SystemExit(status if status >= 0 else 128 - status)
