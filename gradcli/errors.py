@@ -17,9 +17,10 @@ class GradcliError(Exception):
         self.details = list(details)
 
     def __str__(self) -> str:
-        return "\n".join(
-            [self.message, *self.details, *([f"help: {self.help}"] if self.help else [])]
-        )
+        lines = [self.message, *self.details]
+        if self.help:
+            lines.append(f"help: {self.help}")
+        return "\n".join(lines)
 
     def at(self, where: str) -> GradcliError:
         """The same error, prefixed with the flag or line that caused it."""

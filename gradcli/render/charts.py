@@ -30,7 +30,7 @@ Point = tuple[str, Status | None, float | None]
 
 
 def _names(names: Sequence[str], most: int) -> list[tuple[float, str]]:
-    """At most so many labels, each with its place on the axis."""
+    """Up to `most` labels, each with its position on the axis."""
     every = math.ceil(len(names) / most) or 1
     return [((index + 0.5) / len(names), name) for index, name in enumerate(_short(names))][::every]
 
@@ -177,7 +177,7 @@ def curve(points: list[model.Point], findings: list[Finding]) -> list[Plot]:
 
 def two_curves(result: Comparison) -> list[Plot]:
     """Both runs on A's steps, with a line at the first that differs."""
-    curves = [{p.step + run.offset: p for p in run.curve} for run in result.runs]
+    curves = [run.aligned_curve for run in result.runs]
     steps = Scale([*curves[0], *curves[1]], margin=0.01)
     plots = []
     for field, title in (("loss", "loss"), ("grad_norm", "gradient norm")):

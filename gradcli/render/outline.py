@@ -12,7 +12,7 @@ from gradcli.report.model import LoopCall, Report
 TITLE = "The calls in one training step"
 COLUMNS = ("call", "per step", "place", "details")
 CALLS = {"update": "step", "clear": "zero_grad", "schedule": "scheduler"}
-"""PyTorch's names, where the report's own `kind` is another."""
+"""The name to print for each kind of call that PyTorch calls something else."""
 CLIP_ARGUMENTS = {"norm": "max_norm", "value": "clip_value"}
 
 

@@ -80,7 +80,7 @@ def add_to(page: Page, result: Comparison) -> None:
 
 def _add_curves(page: Page, result: Comparison) -> None:
     """Both losses on one scale and on A's steps, with a mark under the step that differs."""
-    curves = [{p.step + run.offset: p.loss for p in run.curve} for run in result.runs]
+    curves = [{step: p.loss for step, p in run.aligned_curve.items()} for run in result.runs]
     steps = range(min(map(min, curves)), max(map(max, curves)) + 1)
     pictures, low, high = curve.pictures(curves, steps)
     if len(steps) < 2 or low is None:

@@ -75,6 +75,11 @@ class RunSummary:
     settings: dict[str, str]
     offset: int = 0  # what to add to its step numbers to get A's, as for a resumed run
 
+    @property
+    def aligned_curve(self) -> dict[int, Point]:
+        """The points of its curve, by the step of A that each corresponds to."""
+        return {point.step + self.offset: point for point in self.curve}
+
 
 @dataclass
 class Comparison:
