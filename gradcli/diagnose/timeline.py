@@ -36,7 +36,7 @@ from gradcli.diagnose.state.replicas import ReplicaLog
 from gradcli.diagnose.state.retention import RetentionLog
 from gradcli.diagnose.state.segments import Segments
 from gradcli.diagnose.state.spikes import Spikes
-from gradcli.diagnose.state.steps import GradOutcome, OpenStep
+from gradcli.diagnose.state.steps import NO_PASSES, GradOutcome, OpenStep
 from gradcli.diagnose.state.updates import UpdateLog
 from gradcli.facts import events, ops
 from gradcli.facts.events import OptimizerInfo, ParamInfo
@@ -444,7 +444,7 @@ class Timeline:
             return  # a step before any backward, as to set a warm-up going
         self.scaler_skips += step.overflowed and not step.stepped
         step.stepped.add(optimizer)
-        step.since_update = events.BackwardSummary()
+        step.since_update = NO_PASSES
         if step.latest:
             self.updated_at[optimizer] = event.stack
             moved = {history: history.row.status for history in self._known(event.moved)}

@@ -19,6 +19,7 @@ from typing import Any
 
 from gradcli.errors import GradcliError
 from gradcli.report.disk import require_file
+from gradcli.runtime.collector import collector_paused
 
 GRADCLI = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -118,8 +119,9 @@ class _AfterImport:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                execute(module)
-                self.action()
+                with collector_paused():
+                    execute(module)
+                    self.action()
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec

@@ -43,7 +43,7 @@ class FetchWatcher:
         for tensor in tensors:
             if tensor.is_cpu and tensor.numel() <= MOST_ELEMENTS:
                 with suppress(RuntimeError):  # a layout without plain bytes
-                    data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+                    data = tensor.detach().contiguous().view(-1).view(torch.uint8).clone().numpy()
                     fingerprint = zlib.crc32(data.data, fingerprint or 0)
         return events.BatchFetched(
             callsites.here(),

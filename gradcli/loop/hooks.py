@@ -65,6 +65,7 @@ class LoopHooks:
             (DistributedDataParallel, private.DDP_RETURNS, self.ddp.wrapper_returns),
             (private.DATA_ITERATOR, "__next__", self._fetches.next),
             (nn.Module, "train", self._train),
+            (nn.Parameter, "__deepcopy__", self.tape.paused),
             (torch, "compile", self.modes.compile),
         ]
 
@@ -75,7 +76,7 @@ class LoopHooks:
             (GradScaler, "scale", self._backward.scale),
             (GradScaler, "unscale_", updates.unscale),
             (GradScaler, "step", updates.scaler_step),
-            (GradScaler, "update", updates.scaler_update),
+            (GradScaler, "update", self.tape.paused),
             (LRScheduler, "step", updates.scheduler_step),
             (utils, "clip_grad_norm_", updates.clip_norm),
             (utils, "clip_grad_value_", updates.clip_value),

@@ -20,11 +20,11 @@ SHIFTS = (0, 1, 2)
 
 def _partners(counts: Tensor) -> Tensor:
     """For each sample that counts, another one that counts. No two have the same."""
-    places = torch.arange(len(counts), device=counts.device)
-    scrambled = ((places + 1).float().sin() * SCRAMBLE).frac()
+    places = torch.arange(1, len(counts) + 1, device=counts.device)
+    scrambled = (places.float().sin() * SCRAMBLE).frac()
     order = scrambled.where(counts, 2).argsort()
-    following = order[(places + 1) % counts.sum().clamp(min=1)]
-    return torch.empty_like(order).scatter_(0, order, following)
+    following = order[places % counts.sum().clamp(min=1)]
+    return order.scatter(0, order, following)
 
 
 def _figures(
@@ -63,13 +63,9 @@ def of_labels(call: LossCall, grad: Tensor, earlier_target: Tensor | None) -> Te
     other = labels[_partners(counts)]
     if len(labels) == 1 and earlier_target is not None:
         other = earlier_target.reshape(1)
-    rows = torch.arange(len(scores), device=labels.device)[:, None]
-    columns = torch.arange(scores.shape[2], device=labels.device)[None]
-    rows, columns = (each.reshape(-1) for each in torch.broadcast_tensors(rows, columns))
-    true, shuffled = (
-        -_widened(scores[rows, each.long().clamp(0, scores.shape[1] - 1), columns])
-        for each in (labels, other)
-    )
+    classes = torch.stack([labels, other]).long().clamp(0, scores.shape[1] - 1)
+    picked = scores.gather(1, classes.view(2, len(scores), -1).transpose(0, 1))
+    true, shuffled = -_widened(picked.transpose(0, 1).reshape(2, -1))
     chance = torch.full_like(true, math.log(scores.shape[1]))
     return _figures([true, shuffled, chance], weights.expand_as(true), counts, labels, other)
 

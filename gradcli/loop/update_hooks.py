@@ -138,9 +138,6 @@ class UpdateHooks:
             self.notify(self.machine.leave_update, optimizer, True)
         return result
 
-    def scaler_update(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
-        self.tape.paused(original, *args, **kwargs)
-
     def unscale(self, original: Any, /, scaler: Any, optimizer: Optimizer) -> None:
         if scaler.is_enabled():
             self.notify(self._before_change, held_by(optimizer))

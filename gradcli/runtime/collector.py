@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A trace only grows, and searching it for garbage again and again costs more than linearly."""
+    """For an import or a trace. Both only grow, so each search for garbage finds nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from gradcli.facts.trace import TensorSummary
 from gradcli.runtime import private
 from gradcli.runtime.readings import Readings
-from gradcli.runtime.stats import CPU_CHUNK, PIECE, flattened, stored
+from gradcli.runtime.stats import CPU_CHUNK, PIECE, count_nonzero, flattened, stored
 
 SKETCH_WIDTH, FINGERPRINT_WIDTH = 251, 1021  # primes, so that no row of a weight lines up
 
@@ -86,7 +85,7 @@ def _read_peaks(readings: Readings, tensor: Tensor, peaks: list[list[float]], mo
 
 def _summary(data: Tensor, size: int) -> TensorSummary:
     """On the CPU a read costs nothing, so most tensors need only two ops."""
-    zeros = size - int(torch.count_nonzero(data)) if data.numel() else size
+    zeros = size - count_nonzero(data)
     data = data.abs() if data.is_complex() else data
     if zeros == size or not data.is_floating_point():
         return TensorSummary(size, zeros)
@@ -191,15 +190,18 @@ def _read_fingerprint(
         figures = torch.cat([flat.any()[None], sums[None].view(torch.int16)])  # halves fit float32
         readings.add(figures, lambda found: then(hash(tuple(found)) if found[0] else None))
     else:
-        then(_hash_of_bytes(flat.view(torch.uint8).numpy()))
+        then(_hash_of_bytes(flat.view(torch.uint8)))
 
 
-def _hash_of_bytes(data: Any) -> int:
+def _hash_of_bytes(data: Tensor) -> int:
     """Hashing is slow, so most of a large tensor is first summed by columns of 64-bit words."""
-    rows = len(data) // (8 * FINGERPRINT_WIDTH) if len(data) > 4 * CPU_CHUNK else 0
-    words = data[: rows * 8 * FINGERPRINT_WIDTH].view(numpy.uint64).reshape(rows, FINGERPRINT_WIDTH)
-    sums = words.sum(0).tobytes() if rows else b""
-    return hash(sums + data[rows * 8 * FINGERPRINT_WIDTH :].tobytes())
+    if len(data) <= CPU_CHUNK:
+        return hash(data.clone().numpy().tobytes())
+    data = data.clone() if data.storage_offset() % 8 else data
+    rows = len(data) // (8 * FINGERPRINT_WIDTH)
+    words, rest = data.tensor_split([rows * 8 * FINGERPRINT_WIDTH])
+    sums = words.view(torch.int64).view(rows, FINGERPRINT_WIDTH).sum(0)
+    return hash(torch.cat([sums.view(torch.uint8), rest]).numpy().tobytes())
 
 
 def _weighted_sum(part: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ PATCHES: dict[str, dict[str, str]] = {
         "Optimizer.zero_grad Module.zero_grad": "for the line that clears gradients",
         "GradScaler.__init__ GradScaler.scale": "to unscale the figures",
         "GradScaler.unscale_ GradScaler.step": "to see unscaling, and steps that are skipped",
-        "GradScaler.update": "to keep its ops off the tape",
+        "GradScaler.update Parameter.__deepcopy__": "to keep their ops off the tape",
         "LRScheduler.__init__ LRScheduler.step": "for the lines that set the learning rate",
         "utils.clip_grad_norm_ utils.clip_grad_value_ utils.clip_grads_with_norm_": "to see clips",
         "clip_grad.clip_grad_norm_ clip_grad.clip_grad_value_": "likewise",

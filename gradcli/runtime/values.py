@@ -43,13 +43,15 @@ def _read_values(
     lows, highs = units.amin(others), units.amax(others)
     low, high = BOUNDS.get(op, (0, 0))
     saturated = (data < low + NEAR_BOUND) | (data > high - NEAR_BOUND) if op in BOUNDS else lows[:1]
+    mean, std, across_samples = _moments(data)
     figures = [
-        *reversed(torch.std_mean(data, correction=0)),
+        mean,
+        std,
         lows.min(),
         highs.max(),
         ((lows == 0) & (highs == 0)).sum() / len(lows),
         saturated.sum() / saturated.numel(),
-        data.std(0, correction=0).mean(),
+        across_samples,
         torch.maximum(highs.max() - highs.min(), lows.max() - lows.min()),
     ]
 
@@ -59,3 +61,16 @@ def _read_values(
         then(ValueFigures(stats, len(lows), across_samples, across_units))
 
     readings.add(torch.stack([each.to(highs.dtype) for each in figures]), arrived)
+
+
+def _moments(data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the standard deviation, and the mean deviation of one element across samples."""
+    if not data.is_cpu or data.numel() > LARGEST_COPY:
+        std, mean = torch.std_mean(data, correction=0)
+        return mean, std, data.std(0, correction=0).mean()
+    # On the CPU, `std` takes several times as long as these ops together.
+    wide = data.to(torch.float64, copy=True)
+    means = wide.mean(0)
+    variances = wide.sub_(means).square_().mean(0)
+    total = variances.mean() + (means - means.mean()).square().mean()
+    return means.mean(), total.sqrt(), variances.sqrt().mean()

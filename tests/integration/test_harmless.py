@@ -293,6 +293,23 @@ def test_weights_can_be_swapped_during_a_recording_and_after_it(monkeypatch):
     assert recording.report.complete and torch.equal(model.weight, best.weight)
 
 
+@pytest.mark.parametrize("width", [4, 512])
+def test_every_storage_can_still_be_resized(width):
+    """FSDP frees memory in that way, and torch forbids it once NumPy has seen a storage."""
+    model = nn.Sequential(nn.Linear(width, width), nn.ReLU())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    tensors = list(model.parameters())
+    with api.record(model):
+        for batch in torch.utils.data.DataLoader(torch.randn(12, width), 4):
+            optimizer.zero_grad()
+            output = model(batch)
+            output.square().mean().backward()
+            optimizer.step()
+            tensors += [batch, output, model[0].weight.grad]
+    api.inspect(model, batch)
+    assert all(each.untyped_storage().resizable() for each in tensors)
+
+
 @pytest.mark.parametrize("name", ["DataParallel", "OptimizedModule", "FullyShardedDataParallel"])
 def test_a_class_may_have_the_name_of_one_of_torchs(name):
     model = type(name, (nn.Linear,), {})(8, 8)

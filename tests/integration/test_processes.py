@@ -69,7 +69,8 @@ def test_exit_handlers_open_files_and_a_closed_pipe(net):
 def test_workers_and_settings_made_before_torch_is_imported():
     Path("train.py").write_text(
         """
-import os
+import os, sys
+print("numpy" in sys.modules or "torch" in sys.modules, file=sys.stderr)
 os.environ["OMP_NUM_THREADS"] = "1"
 import torch
 class Data(torch.utils.data.Dataset):
@@ -90,6 +91,7 @@ if __name__ == "__main__":
     watched = run(*GRADCLI, "run", "train.py")
     assert (watched.returncode, watched.stdout) == (0, run(sys.executable, "train.py").stdout)
     assert watched.stdout.startswith("1 ") and watched.stderr.count("passed") == 1
+    assert watched.stderr.startswith("False")  # NumPy's BLAS reads that variable on import too
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])

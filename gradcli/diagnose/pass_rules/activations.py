@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import numpy
-
 from gradcli.diagnose.cause import Cause, Op, cause
 from gradcli.diagnose.pass_rules.flow import Flow
 from gradcli.facts import ops
@@ -52,6 +50,8 @@ def _takes_logits(flow: Flow, value: Value) -> bool:
 
 def _origins(start: Value, tracked: bool) -> Iterator[Value]:
     """The ops that computed a value's numbers, behind those that only move or shrink them."""
+    import numpy  # not before the script has set its number of threads
+
     pending, seen = [(start, numpy.ones(start.shape, bool) if tracked else None)], set()
     while pending:
         value, used = pending.pop()
@@ -71,6 +71,8 @@ def _origins(start: Value, tracked: bool) -> Iterator[Value]:
 
 def _used_before(value: Value, used: Any) -> list[Any] | None:
     """From the elements of a value that are read to those of its sources. None stands for all."""
+    import numpy
+
     if used is None:
         return None
     kind, source, (_, *given) = value.kind, value.sources[0], value.arguments[0] or (None,)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from gradcli.diagnose.pass_rules.statements import Path, Spread, enclosing, module_of, path_of
+from gradcli.diagnose.pass_rules.statements import Path, Spread, enclosing, path_of, source_of
 from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Trace, Value
@@ -37,7 +37,7 @@ def reentries(trace: Trace, proven: bool) -> dict[Value, list[Value]]:
                 on_line[frame.file, frame.line].append(value)
 
     for stack, escapes in by_stack.items():
-        used, steered = _lines_reached(stack, proven, tuple(map(module_of, stack)))
+        used, steered = _lines_reached(stack, proven, tuple(map(source_of, stack)))
         steered = steered if steering else set()
         for line in used | steered:
             linked: dict[tuple[Stack, str], int] = defaultdict(int)
@@ -51,9 +51,7 @@ def reentries(trace: Trace, proven: bool) -> dict[Value, list[Value]]:
 
 
 @lru_cache(maxsize=256)
-def _lines_reached(
-    stack: Stack, proven: bool, _: tuple[ast.Module, ...]
-) -> tuple[set[Line], set[Line]]:
+def _lines_reached(stack: Stack, proven: bool, _: tuple[str, ...]) -> tuple[set[Line], set[Line]]:
     """The lines that use the escaped value, and the lines that it decides to run.
 
     Every step asks again, and a trainer's class takes a second to follow. So the answer is kept

@@ -26,18 +26,23 @@ def _parse(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def module_of(frame: Frame) -> ast.Module:
-    return _parse("".join(linecache.getlines(frame.file)))
+def source_of(frame: Frame) -> str:
+    return "".join(linecache.getlines(frame.file))
 
 
 def enclosing(frame: Frame) -> list[Any]:
     """The module, classes and functions around a line, outermost first."""
-    tree = module_of(frame)
-    return [tree] + [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, SCOPES) and node.lineno <= frame.line <= (node.end_lineno or 0)
-    ]
+    tree = _parse(source_of(frame))
+    around: list[ast.AST] = [tree]
+    for node in around:
+        around += (each for each in ast.iter_child_nodes(node) if _may_hold(each, frame.line))
+    return [tree, *(node for node in around if isinstance(node, SCOPES))]
+
+
+def _may_hold(node: ast.AST, line: int) -> bool:
+    if isinstance(node, ast.stmt):
+        return node.lineno <= line <= (node.end_lineno or 0)
+    return isinstance(node, ast.ExceptHandler | ast.match_case)
 
 
 @dataclass

@@ -23,6 +23,8 @@ from gradcli.report.model import (
 VAGUE = ("no-gradient", "unused", "dead-end")
 """Of the causes that several backward passes give, these say least, in this order."""
 
+NO_PASSES = BackwardSummary()
+
 
 class GradOutcome(NamedTuple):
     """A parameter's gradient after a measured pass, and why it is missing or zero if it is."""
@@ -62,7 +64,7 @@ class OpenStep:
     notable: bool = False  # never thinned out of the report
     loss: float | None = None
     learning_rates: dict[OptimizerInfo, Sequence[float]] = field(default_factory=dict)
-    since_update: BackwardSummary = field(default_factory=BackwardSummary)
+    since_update: BackwardSummary = NO_PASSES
     """The passes since the last update, which may turn out to be the next step's."""
 
     # Of measured passes:
@@ -162,10 +164,12 @@ class OpenStep:
 
     def norm(self) -> float | None:
         norms = self.grad_norms()
-        rows = (each.row for each in self._outcomes().values())
-        is_partial = self.is_partial or any(row.grad and row.norm is None for row in rows)
-        if is_partial or (not norms and self.norms is None):
+        if self.is_partial or (not norms and self.norms is None):
             return None
+        if self.latest or self.applied:
+            rows = (each.row for each in self._outcomes().values())
+            if any(row.grad and row.norm is None for row in rows):
+                return None
         return joint_norm([*norms.values(), self.loose_norm])
 
     def step_record(self) -> StepRecord:
