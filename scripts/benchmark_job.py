@@ -62,6 +62,7 @@ def by_hand():
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     scaler = torch.amp.GradScaler(device) if "scaler" in features else None
+    weights, log = list(model.parameters()), []
 
     def loss():
         output = x
@@ -79,7 +80,9 @@ def by_hand():
             scaler.step(optimizer)
             scaler.update()
         else:
-            loss().backward()
+            (total := loss()).backward()
+            if "logs" in features:
+                log.append([total.item(), *(each.grad.norm().item() for each in weights)])
             optimizer.step()
 
 

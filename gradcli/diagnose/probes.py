@@ -22,6 +22,8 @@ def better_rate(results: ProbeResults) -> RateTrial | None:
     if not results.rates:
         return None
     own, *others = results.rates
+    if 0 <= own.loss < thresholds.FITS_ONE_BATCH * own.loss_with_other_inputs:
+        return None  # little is left to learn
     limit = thresholds.BETTER_RATE * (math.inf if math.isnan(own.loss) else own.loss)
     better = [
         each

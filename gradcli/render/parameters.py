@@ -7,18 +7,19 @@ from collections.abc import Collection
 
 from gradcli.errors import count
 from gradcli.render import updates, words
-from gradcli.render.folding import far_from_peers, folded, frozen_apart
+from gradcli.render.folding import FAR, far_from_peers, folded, frozen_apart
 from gradcli.render.terminal import STYLES, Cell, Page, level, log_span, trend
+from gradcli.render.updates import STANDS_OUT
 from gradcli.render.view import merged
 from gradcli.report.model import ParameterRow, Report, total_norm
 
 BAR_WIDTH, TREND_WIDTH = 7, 8
 WIDE = 100  # columns; a narrower terminal has no room for both the RMS and the update
 MARKS = {
-    "high": "high: the gradient is over 100 times that of layers of the same shape.",
-    "low": "low: the gradient is under a hundredth of that of layers of the same shape.",
-    "fast": "fast: the update is over 100 times that of a typical weight matrix.",
-    "slow": "slow: the update is under a hundredth of that of a typical weight matrix.",
+    "high": f"high: the gradient is over {FAR} times that of layers of the same shape.",
+    "low": f"low: the gradient is under 1/{FAR} of that of layers of the same shape.",
+    "fast": f"fast: the update is over {STANDS_OUT} times that of a typical weight matrix.",
+    "slow": f"slow: the update is under 1/{STANDS_OUT} of that of a typical weight matrix.",
 }
 
 

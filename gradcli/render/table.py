@@ -28,7 +28,10 @@ def report(result: Report, view: View) -> str:
         header = words.header(result)
         for key, text in header.items():
             label = key.ljust(max(map(len, header)) + 2), "dim"
-            (page.line if key == "to replay" else page.paragraph)(label, text)  # type: ignore[operator]
+            if key == words.REPLAY_COMMAND:  # it is copied, so it must not be wrapped
+                page.line(label, text)
+            else:
+                page.paragraph(label, text)
         if result.steps:
             curve.add_to(page, result)
             segments.add_to(page, result)

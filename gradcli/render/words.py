@@ -43,6 +43,8 @@ STATUS_PHRASES: dict[Status, tuple[str, str]] = {
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
+REPLAY_COMMAND = "to replay"  # the label of a line in the header
+
 
 def printable(text: str) -> str:
     """Show control characters, which would otherwise drive a terminal or break XML."""
@@ -96,7 +98,7 @@ def header(report: Report) -> dict[str, str]:
         if parts:
             lines["result"] = ", ".join(parts)
     if saved := source.get("saved_fault"):
-        lines["to replay"] = f"gradcli inspect {shlex.quote(str(saved))}"
+        lines[REPLAY_COMMAND] = f"gradcli inspect {shlex.quote(str(saved))}"
     return lines
 
 

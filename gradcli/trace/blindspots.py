@@ -16,8 +16,6 @@ from torch.autograd.variable import VariableMeta
 from gradcli.facts import ops
 from gradcli.runtime import callsites, private, pytree
 from gradcli.runtime.patching import patched
-from gradcli.trace import tape as taping
-from gradcli.trace import tracer as tracing
 from gradcli.trace.functions import CustomFunctions
 from gradcli.trace.tape import Tape
 from gradcli.trace.tracer import Tracer
@@ -127,14 +125,16 @@ private.stand_in_for_builtin(_overridden_by_others, _has_torch_function)
 
 
 def _reissuing(show: Callable[[warnings.WarningMessage], None]) -> Callable[..., None]:
-    """Python puts an op's warning on the op's caller, which is a mode of ours. Move it on."""
+    """torch puts a warning on its caller, which is a mode or a patch of ours. Move it on."""
 
     def reissue(warning: warnings.WarningMessage) -> None:
-        mode = next((m for m in (tracing, taping) if warning.filename == m.__file__), None)
-        frame = callsites.caller() if mode else None
-        if frame is None:
+        blamed = next(
+            (f for f in callsites.frames() if f.f_code.co_filename == warning.filename), None
+        )
+        frame = callsites.caller()
+        if not (blamed and frame and warning.filename.startswith(callsites.GRADCLI)):
             return show(warning)
-        getattr(mode, "__warningregistry__", {}).clear()  # another line may give it too
+        blamed.f_globals.get("__warningregistry__", {}).clear()  # another line may give it too
         warnings.warn_explicit(
             warning.message,
             warning.category,

@@ -234,6 +234,22 @@ def test_a_warning_from_an_op_keeps_its_line_and_its_filter(gradcli, write, acti
     assert gradcli("run train.py").out == f"{lines}\n"
 
 
+def test_a_warning_from_backward_keeps_its_line(gradcli, write):
+    write(
+        "train.py",
+        """
+        import warnings
+        weight = torch.ones(2, requires_grad=True)
+        weight.register_hook(lambda grad: warnings.warn("from a hook", stacklevel=4))
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            weight.sum().backward()
+        print([each.filename == __file__ for each in seen])
+        """,
+    )
+    assert gradcli("run train.py").out == "[True]\n"
+
+
 @pytest.mark.parametrize("loss", ["model(x).sum() * 0", "model(x).sum().detach().requires_grad_()"])
 def test_steps_are_counted_by_updates_when_gradients_are_zero_or_missing(gradcli, write, loss):
     write(

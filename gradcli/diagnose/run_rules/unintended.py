@@ -39,7 +39,8 @@ def _why(timeline: Timeline, history: ParamHistory) -> Cause | None:
 def _is_meant_to_freeze(flag: FalseFlag) -> bool:
     """torch reads `requires_grad` only of a tensor, and only when it is spelt exactly so."""
     is_own_option = flag.on_module and bool(flag.stack) and flag.stack[0].function == "__init__"
-    likeness = SequenceMatcher(None, flag.attribute, "requires_grad").ratio()
+    shortened = flag.attribute.replace("gradient", "grad")
+    likeness = SequenceMatcher(None, shortened, "requires_grad").ratio()
     return likeness >= MISSPELT_LIKENESS and not is_own_option
 
 

@@ -23,6 +23,7 @@ class Rate:
 
     last: float = 0.0
     factor: float | None = None  # by which it has grown in every update, as in a range test
+    had_range_test: bool = False
     peak: float = 0.0
     updates: int = 0
     collapsed: tuple[int, int] | None = None  # the step, and the updates before it
@@ -73,6 +74,7 @@ class UpdateLog:
         low = value < RATE_COLLAPSE * rate.peak
         rate.collapsed = (rate.collapsed or (step, rate.updates)) if low else None
         rate.updates += 1
+        rate.had_range_test |= rate.updates > SWEEP_UPDATES and bool(rate.factor)
 
     def apply(
         self, optimizer: OptimizerInfo, histories: Collection[ParamHistory], step: int

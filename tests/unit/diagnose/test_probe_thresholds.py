@@ -40,6 +40,13 @@ def test_better_rate_is_below_four_fifths_of_the_loss_with_other_inputs():
     assert at_another_rate(0.81, own=5.0, with_other_inputs=1.0)["rate"] is False
 
 
+def test_no_other_rate_is_advised_where_the_runs_own_fits_one_batch_as_well():
+    def advised(own):
+        return answers(rates=[RateTrial(0.1, own, 10.0), RateTrial(0.01, 0.1, 10.0)])["rate"]
+
+    assert (advised(0.99), advised(1.01)) == (False, True)
+
+
 def test_same_loss_is_within_a_thousandth_with_other_inputs():
     assert on_one_batch(1.0, with_other_inputs=1.00099)["input"] is False
     assert on_one_batch(1.0, with_other_inputs=1.00101)["input"] is True

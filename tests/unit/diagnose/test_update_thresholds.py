@@ -50,7 +50,8 @@ def test_rate_collapse_separates_a_decay_from_the_end_of_training(late_rate, rea
     ("attribute", "reasons"),
     [
         ("required_grid", []),  # a likeness of 0.846
-        ("requires_gradient", ["unintended.misspelt"]),  # 0.867
+        ("requires_grad_now", ["unintended.misspelt"]),  # 0.867
+        ("requires_gradients", ["unintended.misspelt"]),
     ],
 )
 def test_misspelt_likeness_separates_a_slip_from_another_attribute(attribute, reasons):

@@ -111,10 +111,8 @@ def diverging_rate(timeline: Timeline, points: Sequence[Point]) -> Cause:
         losses=[point.loss for point in shown],
     )
     # A range test multiplies the rate by a constant in each step, until the loss blows up.
-    rates = [point.lr for point in timeline.model_curve[: thresholds.PATIENCE] if point.lr]
-    factors = [after / before for before, after in pairwise(rates)]
-    is_sweep = len(factors) > 2 and 1 < min(factors) >= 0.999 * max(factors)
-    return found.plus("learning.sweep", "info") if is_sweep else found
+    is_range_test = any(rate.had_range_test for rate in timeline.handling.rates.values())
+    return found.plus("learning.sweep", "info") if is_range_test else found
 
 
 def harmful_rate(timeline: Timeline, verdict: Assessment, died: bool) -> Cause | None:
