@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from gradcli.drive.comparing import Request, diff_jobs
+from gradcli.drive.comparing import Request, copy_of, diff_jobs
 from gradcli.drive.inspection import Inspection
 from gradcli.errors import GradcliError
 from gradcli.experiment.changes import eagerly
@@ -102,6 +101,8 @@ def diff(
     With `run`, one or two training commands are compared instead, as by `gradcli diff --run`.
     """
     if run and a is None and b is None:
+        if vs or (rtol, atol) != (None, None):
+            raise GradcliError("`run` takes no `vs` and no tolerance", "leave them out")
         commands = [run] if isinstance(run, str) else run
         say = partial(print, "gradcli:", file=sys.stderr)
         return Comparison(**vars(diff_runs(commands, max_steps, lockstep, say)))
@@ -109,11 +110,17 @@ def diff(
         raise GradcliError(
             "`diff` takes either two models or `run`", "write diff(run=['a.py', 'b.py --resume'])"
         )
+    if max_steps or lockstep:
+        raise GradcliError("`max_steps` and `lockstep` need `run`", "leave them out")
+    if isinstance(b, Tensor):
+        raise GradcliError(
+            "the second argument of `diff` is the other model", "write diff(a, None, x, vs={...})"
+        )
     versus = parse_versus(vs or {})
     if versus.args or (b is None and not vs):
         raise GradcliError("`diff` needs a second model, already built", "pass it as `b`")
     if b is None or b is a or "device" in versus.settings:
-        b = copy.deepcopy(a if b is None else b)
+        b = copy_of(a if b is None else b)
     if isinstance(b, nn.Module) and "device" in versus.settings:
         b.to(devices.resolve(versus.settings["device"]))
     spec = parse_keywords(loss=None if callable(loss) else loss, output=output, seed=seed)
@@ -130,6 +137,8 @@ def _job(model: Any, spec: Spec, inputs: Sequence[Any], kwargs: Any, target: Any
             f"the model is a {type(model).__name__}",
             "pass an `nn.Module` or a function of tensors; a spec file goes to `gradcli check`",
         )
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise GradcliError("the model is a class", f"pass an instance, as in {model.__name__}()")
     if not isinstance(kwargs, Mapping | None):
         raise GradcliError("`kwargs` must be a mapping", "write it as in kwargs={'mask': mask}")
     module = model if isinstance(model, nn.Module) else Function(model)

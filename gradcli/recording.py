@@ -15,7 +15,7 @@ from gradcli.diagnose.endings import with_ending
 from gradcli.drive.board import board_folder
 from gradcli.drive.debugger import debug_first_error
 from gradcli.drive.monitor import Monitor
-from gradcli.drive.schedule import Schedule, StepLimit
+from gradcli.drive.schedule import Schedule, StepLimit, parse_steps
 from gradcli.drive.training import Training
 from gradcli.errors import GradcliError
 from gradcli.experiment.sandbox import Sandbox
@@ -149,7 +149,7 @@ def record(
     values: bool = False,
     verify: bool = False,
     terms: bool = False,
-    trace_step: int | Iterable[int] | None = None,
+    trace_step: int | str | Iterable[int] | None = None,
     save_fault: str | os.PathLike[str] | None = None,
     replay: bool = False,
     probe: bool = False,
@@ -163,6 +163,7 @@ def record(
     A late NaN or spike is explained by calling a copy of the model again, when the block ends.
     Since the program goes on, that happens only with `replay=True`, or if the weights are already
     non-finite. `probe=True` also trains copies of the model then, as `--probe` does.
+    `verify`, `terms` and some kinds of `expect` may run the model's code again too.
     """
     if not isinstance(model, nn.Module | None):
         raise GradcliError(
@@ -178,11 +179,9 @@ def record(
         expect=expect,
         allow=allow,
     )
-    steps = [trace_step] if isinstance(trace_step, int) else trace_step or ()
-    asked = [steps] if isinstance(steps, range) else [range(step, step + 1) for step in steps]
     options = Options(
         spec,
-        Schedule(asked, None),
+        Schedule(_steps_to_trace(trace_step), None),
         Advice("pass `trace_step={}` to `record`", "leave the `with` block"),
         "" if replay else "`record` calls the model again only if it is given `replay=True`",
         None if save_fault is None else fault_folder(Path(save_fault)),
@@ -190,3 +189,13 @@ def record(
         None if tensorboard is None else board_folder(Path(tensorboard)),
     )
     return Recording(model, options).observing()
+
+
+def _steps_to_trace(given: int | str | Iterable[int] | None) -> list[range]:
+    if isinstance(given, range):
+        return [given]
+    if given is None:
+        return []
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [parse_steps(str(given))]
+    return [parse_steps(f"{each}") for each in given]

@@ -108,6 +108,10 @@ def diff(
             )
         if min(steps) < 0:
             raise GradcliError("--steps: steps count from 0", USAGE)
+        if looking.expect or looking.verify:
+            raise GradcliError(
+                "diff does not judge --expect or --verify", "use `gradcli check` with --steps"
+            )
         spec = loading.build(names[0] if names else None, loss, looking, steps=max(steps))
         result = _trained(spec, steps, rtol, atol)
     elif len(names) == 2 and reports and not (steps or vs):
@@ -117,6 +121,8 @@ def diff(
     elif (len(names) == 2 or (vs and len(names) < 2)) and not (steps or reports):
         if looking != WatchOptions():
             raise GradcliError("flags that watch or judge one model do not apply to two", USAGE)
+        if loss.passes:
+            raise GradcliError("two models are compared on one pass", "leave out --passes")
         specs = [loading.build(name, loss) for name in (*names, *names, None, None)[:2]]
         result = _of_models(specs[0], specs[1], vs or [], rtol, atol)
     else:
@@ -146,7 +152,12 @@ def _of_reports(names: list[str], rtol: float | None, atol: float | None) -> Com
     """Two runs are compared whole, unless a step of either is named."""
     a, b = map(_saved, names)
     names_a_step = any(split_step(name)[1] is not None for name in names)
-    if names_a_step or min(len(a.report.steps), len(b.report.steps)) == 1:
+    if names_a_step:
+        return _compared(a, b, rtol, atol)
+    if lone := next((side for side in (a, b) if len(side.report.steps) == 1), None):
+        number = lone.step.step
+        if all(any(step.step == number for step in side.report.steps) for side in (a, b)):
+            a, b = (_saved(f"{name}@{number}") for name in names)
         return _compared(a, b, rtol, atol)
     return compare_runs(a, b, Tolerance.of(rtol, atol, dtypes_of(a, b)))
 

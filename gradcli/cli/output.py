@@ -13,19 +13,24 @@ from typing import Annotated, TextIO
 
 from gradcli.cli.options import option, switch
 from gradcli.errors import GradcliError, suggest
-from gradcli.render import FORMATS, SUFFIXES, render
+from gradcli.render import COMPARISON_FORMATS, FORMATS, SUFFIXES, render
 from gradcli.render.view import ORDERS, View
 from gradcli.report.comparison import Comparison
 from gradcli.report.disk import require_writable, write_text
 from gradcli.report.dump import DumpWriter, dump_path
 from gradcli.report.model import FAILING, Report
 
+FORMAT_HELP = (
+    f"{', '.join(COMPARISON_FORMATS)}; for findings, also "
+    f"{', '.join(each for each in FORMATS if each not in COMPARISON_FORMATS)}."
+)
+
 
 @dataclass
 class Destination:
     """The flags that say in which format a result is printed, and where it is saved."""
 
-    format: Annotated[str, option("FORMAT", f"{', '.join(FORMATS)}.")] = "table"
+    format: Annotated[str, option("FORMAT", FORMAT_HELP)] = "table"
     out: Annotated[
         list[Path] | None,
         option("FILE", "Also save the report, as in report.html or .json. Repeatable."),

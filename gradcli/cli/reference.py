@@ -13,9 +13,10 @@ from gradcli.cli.diff import split_step
 from gradcli.cli.options import MODEL_HELP, FailOn, ModelOptions, option
 from gradcli.cli.output import Destination, Rows, exit_status, view_for, write
 from gradcli.diagnose.compare.gradients import pick_step
-from gradcli.errors import GradcliError, suggest
+from gradcli.errors import GradcliError, count, suggest
 from gradcli.report.codec import load_report
 from gradcli.report.disk import require_writable, write_text
+from gradcli.report.model import Report, Step
 
 
 def show(
@@ -33,10 +34,25 @@ def show(
     path, number = split_step(report)
     loaded = load_report(path)
     if number is not None:
-        findings = [found for found in loaded.findings if found.step <= number]
-        loaded = replace(loaded, steps=[pick_step(loaded, number, str(path))], findings=findings)
+        loaded = _as_of(loaded, pick_step(loaded, number, str(path)))
     destination.emit(loaded, view, sys.stdout)
     raise typer.Exit(0 if fail_on == "never" else exit_status(loaded, fail_on))
+
+
+def _as_of(report: Report, step: Step) -> Report:
+    """The report without what is known only from later steps."""
+    earlier = replace(
+        report,
+        steps=[step],
+        findings=[found for found in report.findings if found.step <= step.step],
+        curve=[point for point in report.curve if point.step <= step.step],
+    )
+    if step.step == report.steps[-1].step:
+        return earlier
+    note = f"this shows step {step.step}; the report goes on to step {report.steps[-1].step}"
+    if later := len(report.findings) - len(earlier.findings):
+        note += f", and has {count(later, 'later finding')}"
+    return replace(earlier, learning=None, skipped=[*report.skipped, note])
 
 
 def explain(

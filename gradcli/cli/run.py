@@ -48,7 +48,7 @@ class LoopOptions:
         return Schedule(list(map(parse_steps, self.trace_step or ())), self.max_steps)
 
     def folders(self) -> tuple[Path | None, Path | None]:
-        """Those of `--save-fault` and `--tensorboard`, once they are known to be writable."""
+        """Check that the folders of `--save-fault` and `--tensorboard` can be written."""
         from gradcli.drive.board import board_folder
         from gradcli.report.fault import fault_folder
 

@@ -56,6 +56,12 @@ class Request:
     rtol: float | None
     atol: float | None
 
+    def __post_init__(self) -> None:
+        if min(self.rtol or 0, self.atol or 0) < 0:
+            raise GradcliError(
+                "a tolerance cannot be negative", "give `rtol` and `atol` of 0 or more"
+            )
+
 
 def diff_specs(a: Spec, b: Spec, request: Request, progress: Progress) -> Comparison:
     if "meta" in (a.device, b.device):
@@ -70,9 +76,19 @@ def diff_specs(a: Spec, b: Spec, request: Request, progress: Progress) -> Compar
         progress(f"loading {b.model}")
         second = stack.enter_context(loaded(replace(b, weights=None), recorders[1]))
         if second.model is first.model:
-            second.model = copy.deepcopy(first.model)
+            second.model = copy_of(first.model)
         progress("comparing")
         return outermost(diff_jobs, first, second, request, recorders)
+
+
+def copy_of(model: Any) -> Any:
+    try:
+        return copy.deepcopy(model)
+    except Exception as error:
+        raise GradcliError(
+            f"the model cannot be copied: {str(error).partition('. ')[0]}",
+            "build the model twice, and compare the two",
+        ) from None
 
 
 @collector_paused()
@@ -120,7 +136,11 @@ def _require_signal(result: Comparison) -> None:
 def _given_weights(
     a: Variant, b: Variant, pairs: dict[str, str]
 ) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """B's own come back. So that a mask's or a table's bug shows, such a buffer stays B's."""
+    """Give B the weights of A inside the block, and restore its own afterwards.
+
+    Running statistics, and buffers that are random or loaded, are copied too. A buffer that the
+    model computes, such as a mask, stays B's own, so that a bug in it shows.
+    """
     ours, theirs = (
         {n: e.tensor for e in side.passes.entries for n in (e.name, *e.aliases)} for side in (a, b)
     )
@@ -153,7 +173,10 @@ class _Pair:
         self.tolerance = Tolerance.of(request.rtol, request.atol, dtypes)
 
     def without_noise(self) -> tuple[Comparison, float | None]:
-        """Two right implementations may draw dropout in other ways, or round across a kink."""
+        """Compare the models. If they differ, try again without dropout, or with kinks smoothed.
+
+        Two right implementations may draw dropout in other ways, or round across a ReLU's kink.
+        """
         first = result, gap = self.compare(None, None)
         with suppress(GradcliError):  # a checkpoint's second run is not changed alike
             if result.differs and gap is not None and self.both_drew:
@@ -173,7 +196,7 @@ class _Pair:
         return first
 
     def compare(self, *modes: Any) -> tuple[Comparison, float | None]:
-        """With the relative gap between the outputs, None if they agree."""
+        """Run both once. Return the comparison, and the outputs' relative gap unless they agree."""
         a, b = (side.run(self.batch, mode) for side, mode in zip(self.sides, modes))
         self.both_drew = a.drew and b.drew
         if self.sides[1].versus.compile:  # which turns a missing gradient into zeros
@@ -222,13 +245,13 @@ class _Pair:
 
 
 def _gap(a: Tensor, b: Tensor) -> float:
-    """The largest difference, relative to the largest magnitude."""
+    """The largest difference, relative to the largest magnitude. A NaN in both is none."""
     if a.shape != b.shape or not a.numel():
         return float(a.shape != b.shape)
     wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
     x, y = (each.to_dense().cpu().to(wide) for each in (a, b))
     finite = x.isfinite() & y.isfinite()
-    if not (finite | (x == y)).all():
+    if not (finite | (x == y) | (x.isnan() & y.isnan())).all():
         return 1.0
     x, y = x.where(finite, 0), y.where(finite, 0)
     return float((x - y).abs().max()) / (float(torch.maximum(x.abs(), y.abs()).max()) or 1.0)

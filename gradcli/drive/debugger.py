@@ -13,7 +13,10 @@ from gradcli.report.model import Finding
 from gradcli.trace.frames import FrameKeeper, KeptFrame
 
 STOP = "for __again in (0, 1): __again or __enter()"
-"""On one line. Older debuggers stop at the next line event, which the loop brings on that line."""
+"""The statement that opens the debugger.
+
+Older debuggers stop at the next line event. The loop's second round gives one on the same line.
+"""
 
 
 def debug_first_error(

@@ -12,14 +12,17 @@ ALWAYS_TRACED = 3  # the last step that is traced whatever it costs
 MOST_TRACED = 100  # the last step that is traced while that has been cheap
 MOST_TRACED_PASSES = 400
 MOST_OPS_IN_A_PASS = 300_000  # past this, as in a long evaluation, tracing waits for a backward
-FREE_SECONDS, TIME_SHARE = 0.4, 0.02  # that traced steps may take: so long, and this of the job
-LATE_LOOKS = (0.25, 0.5, 1.0)  # of `MOST_TRACED`; the last is taken whatever it costs
+FREE_SECONDS = 0.4  # traced steps may always take this long,
+TIME_SHARE = 0.02  # and this share of the job's time besides
+LATE_LOOKS = (0.25, 0.5, 1.0)
+"""Trace again at these shares of `MOST_TRACED`. The last time, that is done whatever it costs."""
 LATE_STEPS = 2  # in each of those
 FOLLOWED_STEPS = 12  # for which tracing goes on once something looks wrong
 MEASURE_EVERY = 1000
 MEASURED_IN_A_ROW = 3  # it takes two updates and a backward to see a stale gradient
 MOST_EXTRA = 20
-ALWAYS_TRACED_MODELS = 100  # later ones only while a tenth of the steps at most were traced for it
+ALWAYS_TRACED_MODELS = 100
+"""A script's later models are traced only while that has taken less than a tenth of all steps."""
 LOOK_AHEAD = 40  # steps
 MOST_MEASURED_PASSES = 1000  # in one step, for a loop that never updates
 

@@ -29,6 +29,7 @@ from gradcli.drive.probing import Probing
 from gradcli.drive.provenance import provenance
 from gradcli.drive.saved_fault import SavedFault
 from gradcli.drive.schedule import MOST_OPS_IN_A_PASS, Schedule, StepLimit
+from gradcli.errors import count
 from gradcli.experiment.isolate import state_before_forward
 from gradcli.experiment.sandbox import Sandbox
 from gradcli.experiment.step import Capturer, StepLabels
@@ -300,6 +301,13 @@ class Training:
             notes += self._saved.notes
             if self.timeline.end and not (self._saved.code or self.timeline.distributed):
                 notes.append("no step was saved, since none had a NaN, an Inf or a spike")
+        steps = self.timeline.step_count
+        if self.timeline.end and (
+            late := [each for each in self.schedule.asked if each and each[0] >= steps]
+        ):
+            notes.append(
+                f"step {late[0][0]} was not traced, since the run had {count(steps, 'step')}"
+            )
         if self.meter.measurer.taken.any_unmeasured:
             notes.append(
                 "some gradients were not measured: a hook takes them out of `.grad`, and sums "

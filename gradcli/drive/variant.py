@@ -124,11 +124,12 @@ class Variant:
         parts = _split(batch, number)
         outputs = [passes.forward(part) for part in parts]
         objectives = [passes.loss(output, part) for output, part in zip(outputs, parts)]
+        shares = [_size(part) / _size(batch) for part in parts] if number > 1 else [1.0]
         if number > 1 and objectives[0].projected and self.job.spec.loss == "auto":
-            objectives, number = [passes.loss(_joined(outputs), batch)], 1  # no loss to average
+            objectives, shares = [passes.loss(_joined(outputs), batch)], [1.0]  # no loss to average
         with users_errors(f"the backward pass of {self.label}"):
-            for objective in objectives:
-                backward(objective, passes.scale / number, self.recorder.tracer.reads_older_graph)
+            for objective, share in zip(objectives, shares):
+                backward(objective, passes.scale * share, self.recorder.tracer.reads_older_graph)
         results = [t for _, t in pytree.tensors(pytree.opened(outputs[0])) if pytree.is_floating(t)]
         results += [] if objectives[0].projected else objectives[0].roots
         return [tensor.detach() for tensor in results]
@@ -157,11 +158,16 @@ class Variant:
         return trace, fingerprinter.fingerprints
 
 
+def _size(batch: Batch) -> int:
+    """The number of samples, going by the first tensor."""
+    tensors = pytree.tensors((batch.args, batch.kwargs, batch.target))
+    return next((len(tensor) for _, tensor in tensors if tensor.dim()), 0)
+
+
 def _split(batch: Batch, number: int) -> list[Batch]:
     if number == 1:
         return [batch]
-    whole = batch.args, batch.kwargs, batch.target
-    size = next((len(tensor) for _, tensor in pytree.tensors(whole) if tensor.dim()), 0)
+    whole, size = (batch.args, batch.kwargs, batch.target), _size(batch)
     if size < number:
         raise GradcliError(f"a batch of {size} cannot be split in {number}", "use a larger --input")
 

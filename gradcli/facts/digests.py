@@ -12,6 +12,7 @@ import numpy
 
 from gradcli.facts.stacks import Stack
 from gradcli.facts.trace import Fingerprints, Trace, Value, reach
+from gradcli.report.model import joint_norm
 
 Array = numpy.ndarray[Any, Any]
 Samples = dict[str, Array]
@@ -68,6 +69,10 @@ class StepDigest:
     updates: list[UpdateDigest] = field(default_factory=list)
     updated: Samples = field(default_factory=dict)  # the weights after the updates
     ranks: int = 1
+
+    @property
+    def norm(self) -> float:
+        return joint_norm(list(self.norms.values()))
 
     def renamed(self, names: dict[str, str]) -> StepDigest:
         """With other names for some parameters."""

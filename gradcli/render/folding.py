@@ -22,7 +22,10 @@ def frozen_apart(rows: list[ParameterRow]) -> tuple[list[ParameterRow], list[Par
 
 
 def far_from_peers(rows: list[ParameterRow]) -> dict[str, str]:
-    """A layer's peers are the matrices of its shape. Others differ by orders in a healthy model."""
+    """Mark each matrix whose gradient norm is far from the median of those with the same shape.
+
+    Other shapes are not compared, since they differ widely even in a healthy model.
+    """
     peers: dict[tuple[int, ...], dict[str, float]] = defaultdict(dict)
     for row in rows:
         if len(row.shape) > 1 and row.norm and math.isfinite(row.norm):

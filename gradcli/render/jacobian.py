@@ -9,6 +9,7 @@ from itertools import product
 
 from gradcli.render.terminal import Page
 from gradcli.render.view import View
+from gradcli.render.words import percent
 from gradcli.report.codec import dumps
 from gradcli.report.jacobian import Jacobian
 
@@ -39,8 +40,8 @@ def render_jacobian(result: Jacobian, format: str, view: View) -> str:
         page.paragraph("note: ", result.note)
     page.gap()
     if matrix.shape[0] > MOST_ROWS or matrix.shape[1] > MOST_COLUMNS:
-        zeros = float((matrix == 0).mean())
-        page.line(f"from {matrix.min():.4g} to {matrix.max():.4g}, with {zeros:.0%} zeros")
+        zeros = percent(float((matrix == 0).mean()))
+        page.line(f"from {matrix.min():.4g} to {matrix.max():.4g}, with {zeros} zeros")
         page.line("too large to print; --out FILE.npy saves it")
         return page.text()
     rows, columns = _labels(result.of, result.of_shape), _labels(result.wrt, result.wrt_shape)

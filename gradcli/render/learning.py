@@ -43,8 +43,7 @@ def data_rows(report: Report) -> list[list[str]]:
 def _cells(row: DataRange) -> list[str]:
     place = row.location and words.short_place(row.location)
     ends = ("-" if each is None else f"{each:.3g}" for each in (row.min, row.max))
-    ignored = "-" if row.ignored is None else f"{row.ignored:.0%}"
-    return [row.role, place or "-", *ends, ignored, str(row.last_step)]
+    return [row.role, place or "-", *ends, words.percent(row.ignored), str(row.last_step)]
 
 
 def add_data_to(page: Page, report: Report) -> None:

@@ -44,7 +44,7 @@ def add_to(page: Page, report: Report) -> None:
     else:
         groups = [(row.name, [row.name]) for row in rows]
     page.gap()
-    if len(report.steps) > 1:
+    if len(report.steps) > 1 or report.steps[0].step:
         page.paragraph("", updates.title(report, paces), "dim")
     _add_table(page, report, groups, paces, marks)
     legend = _legend(report, bool(paces), {marks.get(name) for name, _ in groups})

@@ -79,7 +79,8 @@ def _part_verdict(result: Report, part: dict[str, Any], view: View) -> Cell:
     """One word for a spec, where a report covers several."""
     if "error" in part:
         return "broken", STYLES["error"]
-    if any(found.spec == part["name"] for found in result.failures(view.fail_on)):
+    has_failure = any(found.spec == part["name"] for found in result.failures(view.fail_on))
+    if has_failure or part.get("backward_raised"):
         return "failed", STYLES["error"]
     if any(found.spec == part["name"] for found in result.failures("warning")):
         return "warned", STYLES["warning"]
@@ -172,7 +173,7 @@ def _values(page: Page, result: Report) -> None:
     for step in reversed(result.applied_steps):
         named = [(row.name, row.grad) for row in page.view.rows(step.parameters)]
         for row in step.tensors:
-            named.append((f"{row.name}@{row.occurrence}" if row.occurrence else row.name, row.grad))
+            named.append((row.label, row.grad))
         shown = [(name, grad.values) for name, grad in named if grad and grad.values is not None]
         if shown:
             page.gap()

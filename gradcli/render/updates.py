@@ -66,7 +66,7 @@ def title(report: Report, found: dict[str, Pace]) -> str:
 
 
 def typical(members: list[Pace]) -> Pace:
-    """The one in the middle."""
+    """The member with the median update ratio, which stands for a folded row."""
     return (
         sorted(members, key=lambda pace: pace.ratio or 0)[len(members) // 2] if members else Pace()
     )

@@ -110,10 +110,16 @@ def at_step(report: Report, title: str, step: Step | None) -> str:
     return f"{title} at step {step.step}{model}"
 
 
+def percent(share: float | None) -> str:
+    """A share, which reads 0% or 100% only if it is exactly that."""
+    if share is None:
+        return "-"
+    text = f"{share:.0%}"
+    return {"0%": "<1%", "100%": ">99%"}.get(text, text) if 0 < share < 1 else text
+
+
 def cells(row: ParameterRow) -> list[str]:
-    share = zero_share(row)
-    zeros = "-" if share is None else f"{share:.0%}"
-    zeros = {"0%": "<1%", "100%": ">99%"}.get(zeros, zeros) if share and share < 1 else zeros
+    zeros = percent(zero_share(row))
     rms = row.grad.rms if row.grad else None
     return [row.name, shape_text(row.shape), number(row.norm), number(rms), zeros, row.status]
 
@@ -129,11 +135,7 @@ def value_cells(row: TensorRow) -> list[str]:
     if value is None:
         return ["-"] * len(VALUE_COLUMNS)
     figures = (f"{each:.3g}" for each in (value.mean, value.std, value.min, value.max))
-    return [
-        *figures,
-        f"{value.dead:.0%}",
-        "-" if value.saturated is None else f"{value.saturated:.0%}",
-    ]
+    return [*figures, percent(value.dead), percent(value.saturated)]
 
 
 def change_cells(row: Change) -> list[str]:
@@ -219,7 +221,7 @@ def places(found: Finding) -> list[Location]:
 
 
 def ties(rows: list[ParameterRow]) -> list[str]:
-    """A module that is held under several names comes once."""
+    """A line for each set of tied weights. A module whose weights are all tied alike gets one."""
     groups: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
     for names in ((row.name, *row.aliases) for row in rows if row.aliases):
         columns = zip(*(reversed(name.split(".")) for name in names))

@@ -19,6 +19,8 @@ def combine(results: dict[str, Report | GradcliError]) -> Report:
             whole.complete = False
             continue
         parts.append({"name": name, **result.source})
+        if result.backward_raised:
+            parts[-1]["backward_raised"] = True
         whole.source.setdefault("cwd", result.source.get("cwd"))
         whole.steps[0].parameters += [
             replace(row, name=f"{name}:{row.name}") for row in result.steps[-1].parameters

@@ -121,6 +121,10 @@ class TensorRow:
     def norm(self) -> float | None:
         return self.grad.norm if self.grad else None
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.occurrence}" if self.occurrence else self.name
+
 
 @dataclass
 class TermRow:

@@ -33,7 +33,7 @@ def meet(generator: torch.Generator) -> None:
             del _met[next(iter(_met))]
         _met[id(generator)] = generator
         for state in _open:
-            state.restorers.append(_restorer(generator))
+            state.met.setdefault(generator, generator.get_state())
 
 
 def _restorer(generator: Any) -> Callable[[], object]:
@@ -68,7 +68,8 @@ class RandomState:
         """Any generators among `held` are saved too."""
         self.streams = _streams()
         own = (each for each in held if issubclass(type(each), GENERATORS))
-        self.restorers = list(map(_restorer, [*_met.values(), *own]))
+        self._restorers = list(map(_restorer, own))
+        self.met = {generator: generator.get_state() for generator in _met.values()}
         _open.add(self)
 
     def restore(self) -> None:
@@ -81,7 +82,9 @@ class RandomState:
                 # Setting even the same state makes cuDNN seed its RNN dropout anew.
                 if state is not None and not _same(state, module.get_rng_state(index)):
                     module.set_rng_state(state, index)
-        for restore in self.restorers:
+        for generator, state in self.met.items():
+            generator.set_state(state)
+        for restore in self._restorers:
             restore()
 
     def python_drew(self) -> bool:
@@ -94,5 +97,6 @@ class RandomState:
     def drew(self) -> bool:
         """Any stream may have been drawn from since."""
         now = [(v, self.streams.get(k)) for k, v in _streams().items() if torch.is_tensor(v)]
+        now += [(generator.get_state(), then) for generator, then in self.met.items()]
         same = all(then is not None and _same(state, then) for state, then in now)
-        return not same or bool(self.restorers) or self.python_drew()
+        return not same or bool(self._restorers) or self.python_drew()

@@ -2,6 +2,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -118,3 +119,11 @@ def test_a_loss_that_returns_a_number_is_cut_there():
         Net(), torch.randn(4, 8), loss=lambda out: out.sum().item()
     ).failures()
     assert found.code == "detached" and ".item()" in found.location.source
+
+
+@pytest.mark.parametrize("steps", [500, "500-502", [numpy.int64(500)], range(500, 502)])
+def test_a_step_to_trace_that_never_comes_is_noted(steps):
+    model = nn.Linear(2, 1)
+    with gradcli.record(model, trace_step=steps) as recording:
+        model(torch.ones(2)).backward()
+    assert "step 500 was not traced, since the run had 1 step" in recording.report.skipped

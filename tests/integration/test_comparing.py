@@ -73,6 +73,7 @@ def test_two_models_part_at_the_line(diff, way):
         "--vs autocast=float16",
         "--vs compile=aot_eager",
         "--vs accumulate=3 --loss mean",
+        "--vs accumulate=2 --loss mean",  # into two samples and one
         "--vs accumulate=2",
     ],
 )
@@ -90,6 +91,65 @@ def test_another_rate_of_dropout_and_an_explicit_tolerance_are_differences(diff)
 def test_a_constant_factor_is_named(diff):
     result = diff("--vs accumulate=3 --loss sum").json
     assert result["factor"] == pytest.approx(1 / 3) and "0.3333 times" in result["verdict"]
+    assert result["differences"] == []
+
+
+def test_random_numbers_are_blamed_in_a_model_that_draws_some():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.randn(2))
+
+    result = api.diff(Noisy(2, 2), None, torch.ones(4, 2), loss="mean", vs={"accumulate": 2})
+    assert "random numbers" in result.differences[0]
+
+
+def test_a_nan_in_both_outputs_is_no_difference():
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), torch.full((2,), torch.nan)
+
+    assert not api.diff(Net(4, 2), Net(4, 2), torch.randn(3, 4), output=0).differs
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rtol": -1}, "negative"),
+        ({"lockstep": True}, "need `run`"),
+        ({"a": nn.Linear}, "is a class"),
+        ({"b": torch.ones(2)}, "the other model"),
+        ({"a": None, "b": None, "run": "a.py", "rtol": 0.1}, "no tolerance"),
+    ],
+)
+def test_the_api_refuses_what_it_cannot_honour(options, message):
+    with pytest.raises(api.GradcliError, match=message):
+        api.diff(**{"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)} | options)
+
+
+def test_a_model_that_cannot_be_copied_gets_a_remedy():
+    model = nn.Linear(2, 2)
+    model.computed = 2 * model.weight
+    with pytest.raises(api.GradcliError, match="cannot be copied"):
+        api.diff(model, None, torch.ones(2, 2), vs={"dtype": "float64"})
+
+
+def test_saved_reports_say_how_their_settings_differ(gradcli, net):
+    inspect = "inspect net.py:Net --input 4x8 --out"
+    gradcli(f"{inspect} sgd.json --steps 2 --lr 0.1")
+    gradcli(f"{inspect} adam.json --steps 2 --optimizer adam --lr 0.01")
+    gradcli(f"{inspect} one.json")
+    assert gradcli("diff sgd.json adam.json --format json").json["differences"] == [
+        "optimizer differs: SGD against Adam",
+        "learning rate differs: 0.1 against 0.01",
+    ]
+    assert gradcli("diff sgd.json one.json --check").status == 0
+
+    report = json.loads(Path("one.json").read_text())
+    for rate in "12":
+        report["source"]["script"] = f"train.py {'--flag ' * 20}--lr {rate}"
+        Path(f"{rate}.json").write_text(json.dumps(report))
+    (note,) = gradcli("diff 1.json 2.json --format json").json["differences"]
+    assert "--lr 1 against ..." in note and note.endswith("--lr 2")
 
 
 def test_a_kink_that_rounding_crosses_is_no_difference():
@@ -133,6 +193,8 @@ def test_each_format_has_the_place(diff, format):
     [
         ("--vs way=plain", "write args.way="),
         ("--vs accumulate=9", "cannot be split"),
+        ("--vs dtype=float64 --passes 2", "one pass"),
+        ("--steps 0 1 --expect frozen=out.*", "does not judge"),
         ("--vs compile=nope", "unknown backend"),
         ("--vs dtype=int8", "a floating dtype"),
         ("--vs dtype", "not KEY=VALUE"),

@@ -81,3 +81,21 @@ def test_several_steps_can_be_traced(gradcli, write, flags):
 def test_a_bad_step_exits_2(gradcli, text):
     result = gradcli(f"run --trace-step={text} train.py")
     assert result.status == 2 and "FIRST-LAST" in result.err
+
+
+def test_an_earlier_step_is_shown_without_what_came_later(gradcli, write):
+    write(
+        "train.py",
+        """
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(8):
+            optimizer.zero_grad()
+            (model(torch.ones(2)) * (torch.nan if step > 4 else 1)).backward()
+            optimizer.step()
+        """,
+    )
+    gradcli("run --out run.json train.py")
+    text = gradcli("show run.json@2").out
+    assert "nan" not in text.lower() and "Gradients at step 2" in text
+    assert "goes on to step 7, and has 1 later finding" in " ".join(text.split())

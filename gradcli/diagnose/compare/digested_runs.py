@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from gradcli.diagnose.compare.alignment import matching_position, paired_names
-from gradcli.diagnose.compare.gaps import gradient_gap, pooled_gap, total_norm
+from gradcli.diagnose.compare.gaps import gradient_gap, pooled_gap
 from gradcli.diagnose.compare.rounding import Rounding
 from gradcli.diagnose.compare.step_differences import StepPair
 from gradcli.diagnose.state.curve import Curve, thinned
@@ -57,7 +57,7 @@ class RunComparer:
         for a, b in zip(*(islice(s(), n, None) for s, n in zip((self._a, self._b), self._skipped))):
             b = b.renamed(paired_names(a.shapes, b.shapes))
             gap = gradient_gap(a, b, SIGNIFICANT_SHARE * largest)
-            if math.isfinite(norm := total_norm(a.norms.values())):
+            if math.isfinite(norm := a.norm):
                 largest = max(largest, norm)
             window.append(StepPair(a, b, gap, is_resumed=any(self._skipped)))
             if len(window) > LOOK_AHEAD:
@@ -124,7 +124,7 @@ def _loss_gap(pair: StepPair) -> float:
 def _summary(steps: Iterator[StepDigest]) -> RunSummary:
     curve, names, rates = Curve(), dict[str, None](), list[float]()
     for step in steps:
-        norm = total_norm(step.norms.values()) if step.norms else None
+        norm = step.norm if step.norms else None
         curve.add(Point(step.step, step.loss, norm, step.rate))
         names.update(dict.fromkeys(each.name for each in step.updates))
         if step.rate is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -84,7 +84,3 @@ def _holds_its_share(numbers: Array, name: str, step: StepDigest) -> bool:
     """Samples that have missed the few large elements of a gradient show only its rounding."""
     expected = step.norms[name] * math.sqrt(len(numbers) / (math.prod(step.shapes[name]) or 1))
     return _norm(numbers) > SIGNIFICANT_SHARE * expected
-
-
-def total_norm(norms: Iterable[float]) -> float:
-    return math.hypot(*norms)

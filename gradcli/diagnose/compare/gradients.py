@@ -28,6 +28,7 @@ SPEC_SETTINGS = (
     "args",
 )
 
+LONGEST_SETTING = 70  # characters that a note shows
 FEWEST_TO_CORRELATE = 8  # elements
 CORRELATED = 0.99  # as two gradients that are only rounding error never are
 
@@ -151,8 +152,7 @@ def _by_name(a: list[ParameterRow], b: list[ParameterRow]) -> list[dict[str, Row
 def _by_occurrence(rows: list[TensorRow]) -> dict[str, Row]:
     table: dict[str, Row] = {}
     for row in rows:
-        name = f"{row.name}@{row.occurrence}" if row.occurrence else row.name
-        table[f"{name} ({row.kind})" if name in table else name] = row
+        table[f"{row.label} ({row.kind})" if row.label in table else row.label] = row
     return table
 
 
@@ -300,7 +300,18 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
             found.setdefault(
                 "input" if key == "inputs" else key, (spec_a.get(key), spec_b.get(key))
             )
-    return [
-        f"{key} differs: {str(old)[:70]} against {str(new)[:70]}"
-        for key, (old, new) in found.items()
-    ]
+    return [f"{key} differs: {_contrasted(str(a), str(b))}" for key, (a, b) in found.items()]
+
+
+def _contrasted(a: str, b: str) -> str:
+    """Two texts, of which long ones are cut to the part where they begin to differ."""
+    start = 0
+    if max(len(a), len(b)) > LONGEST_SETTING:
+        unequal = (index for index, (x, y) in enumerate(zip(a, b)) if x != y)
+        start = max(next(unequal, min(len(a), len(b))) - LONGEST_SETTING // 3, 0)
+
+    def cut(text: str) -> str:
+        end = start + LONGEST_SETTING
+        return ("..." if start else "") + text[start:end] + ("..." if text[end:] else "")
+
+    return f"{cut(a)} against {cut(b)}"

@@ -34,7 +34,7 @@ def is_echo(found: Finding) -> bool:
 
 
 def slimmed(report: Report) -> Report:
-    """Without what rank 0's report says of the other ranks too."""
+    """A rank's report as it is handed in: without what rank 0's report already says."""
     if not report.source.get("rank"):
         return report
     has_own_part = "part" in report.source

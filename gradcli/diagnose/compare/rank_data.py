@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from gradcli.diagnose.cause import Cause, cause
 from gradcli.diagnose.compare.ranks import stack_of
-from gradcli.diagnose.thresholds import HABIT, UNEVEN_LABELS
+from gradcli.diagnose.run_rules.labels import are_uneven
+from gradcli.diagnose.thresholds import HABIT
 from gradcli.facts.replicas import Replica
 
 
@@ -27,12 +28,7 @@ def check(replicas: Mapping[int, Replica]) -> Iterator[Cause]:
         at = stack_of(team[0].data.fetched_at)
         yield cause("repeated-data", "data.ranks", at=at, ranks=len(team), batches=len(batches))
     passes = [sorted(each) for each in zip(*(each.data.labels for each in team))]
-    uneven = [
-        (fewest, most)
-        for fewest, *_, most in passes
-        if fewest[0] and most[0] >= UNEVEN_LABELS * fewest[0]
-        if fewest[1] >= 0.99 * UNEVEN_LABELS * most[1] > 0
-    ]
+    uneven = [(fewest, most) for fewest, *_, most in passes if are_uneven(fewest, most)]
     if len(uneven) >= HABIT and 2 * len(uneven) > len(passes):
         fewest, most = uneven[0]
         found = cause("uneven-accumulation", "labels.uneven", at=stack_of(team[0].data.loss_at))

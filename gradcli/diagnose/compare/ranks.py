@@ -26,7 +26,7 @@ WHY = {
     "edit": "ranks.edit",
     "write": "ranks.write",
 }
-"""By what every rank does alike."""
+"""The reason to give where all ranks do the same thing, and still drift apart."""
 
 
 def check(replicas: Mapping[int, Replica]) -> list[Cause]:

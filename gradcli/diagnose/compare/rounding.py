@@ -34,7 +34,11 @@ class Rounding:
         self._loss_gaps.append(loss_gap)
 
     def _floor(self, same_weights: bool) -> float:
-        """The dtype's usual gap, until the runs have shown their own on the same weights."""
+        """The smallest gap that counts as a difference.
+
+        It is the dtype's usual rounding, and at most float32's once the runs have agreed on the
+        same weights.
+        """
         has_shown = len(self._gaps) >= thresholds.ROUNDING_SETTLED or not any(self._gaps)
         if self._gaps and same_weights and has_shown:
             return min(self._limits.usual, ROUNDING["float32"].usual)

@@ -52,6 +52,9 @@ def _summary(report: Report) -> RunSummary:
         settings["learning rate"] = ", ".join(
             " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in call.lr or ())) for call in updates
         )
+    elif "optimizer" in report.source:  # of `inspect --steps`
+        name, _, rate = str(report.source["optimizer"]).partition(", lr ")
+        settings |= {"optimizer": name, "learning rate": rate}
     if report.loop:
         clips = [f"{c.name} {c.limit:g}" for c in report.loop if c.kind == "clip" and c.limit]
         passes = sum(call.per_step for call in report.loop if call.kind == "backward")
@@ -113,6 +116,8 @@ class _Curves:
         for name, title in FIGURES.items():
             if self._gap(number, name) > 1:
                 values = f"{getattr(a, name):.6g} in A and {getattr(b, name):.6g} in B"
+                if math.isnan(getattr(a, name)) and math.isnan(getattr(b, name)):
+                    values = "NaN in both, and a NaN equals nothing"
                 notes = self._unseen(number) + self._rounding(number, name)
                 return FirstDifference(
                     number, number, None, f"the {title} is {values}", notes=notes

@@ -13,7 +13,7 @@ import numpy
 from gradcli.diagnose import thresholds
 from gradcli.diagnose.compare.alignment import optimizer_state
 from gradcli.diagnose.compare.batches import batch_difference
-from gradcli.diagnose.compare.gaps import GradientGap, distance, pooled_gap, total_norm
+from gradcli.diagnose.compare.gaps import GradientGap, distance, pooled_gap
 from gradcli.errors import count, listing, shape_text
 from gradcli.facts.digests import Array, PassDigest, StepDigest, UpdateDigest
 from gradcli.facts.stacks import Stack, location
@@ -171,13 +171,17 @@ class StepPair:
         )
         if not (self.a.passes and self.b.passes) or Counter(a.values()) == Counter(b.values()):
             return None
-        own, other, labels = (a, b, "AB") if len(a) > len(b) else (b, a, "BA")
-        names = [name for name in own if name not in other] or list(own)
-        what = "the whole model" if "" in names else listing(names)
-        note = f"{what}: in eval mode in {labels[0]}, and in train mode in {labels[1]}"
+        notes, subjects = [], list[str]()
+        for own, other, labels in (a, b, "AB"), (b, a, "BA"):
+            if Counter(own.values()) - Counter(other.values()):
+                names = [name for name in own if name not in other] or list(own)
+                what = "the whole model" if "" in names else listing(names)
+                notes.append(
+                    f"{what}: in eval mode in {labels[0]}, and in train mode in {labels[1]}"
+                )
+                subjects += filter(None, names)
         help = "call `model.train()` after a validation, or after loading a checkpoint"
-        names = list(filter(None, names))
-        return self._found("mode", "the mode differs", [note], help, names, self._at_the_call())
+        return self._found("mode", "the mode differs", notes, help, subjects, self._at_the_call())
 
     def batch(self) -> FirstDifference | None:
         if (note := batch_difference(self.a, self.b, self.noise)) is None:
@@ -202,7 +206,7 @@ class StepPair:
     def computation(self, in_forward: bool) -> FirstDifference:
         """The gradients differ, though all that the step was given agrees."""
         a, b, gap = self.a, self.b, self.gap
-        norms = total_norm(a.norms.values()), total_norm(b.norms.values())
+        norms = a.norm, b.norm
         notes = []
         if in_forward:
             notes.append(f"the loss is {a.loss:.6g} in A, and {b.loss:.6g} in B")

@@ -9,7 +9,11 @@ BY_DTYPE = {"bfloat16": 0.1, "float16": 0.02, "tf32": 0.01, "float32": 5e-5, "fl
 """The coarsest in use decides."""
 
 EXPLICIT_RTOL = 1e-5  # where only `atol` is given
-FLOOR = 0.1  # of what the model's larger gradients are allowed; one that is truly 0 is all noise
+FLOOR = 0.1
+"""The share of a large gradient's tolerance that every gradient gets.
+
+One that should be 0 is nothing but rounding, so that a relative tolerance would reject it.
+"""
 NORM_RTOL = 2e-4  # the norms of untraced steps are summed in float32
 NOISE_MARGIN = 32  # times the rounding error that was measured for a gradient
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from gradcli.diagnose import thresholds
@@ -12,6 +12,7 @@ from gradcli.diagnose.state.losses import LossSeries
 from gradcli.diagnose.timeline import Timeline
 
 CODE = "loss-argument"
+WEIGHT_ROUNDING = 0.99  # allows for half precision
 
 
 def check(timeline: Timeline) -> Iterator[Cause]:
@@ -51,6 +52,16 @@ def _misplaced(series: LossSeries, timeline: Timeline) -> Iterator[Cause]:
         yield cause(CODE, "labels.shifted-twice", at=stack)
 
 
+def are_uneven(fewest: Sequence[float], most: Sequence[float]) -> bool:
+    """Whether each label of the smaller of two batches counts for more than one of the larger.
+
+    A batch is given as its number of labels, and the weight of one of them.
+    """
+    (few, heavy), (many, light) = fewest, most
+    is_unequal = 0 < thresholds.UNEVEN_LABELS * few <= many
+    return is_unequal and heavy >= WEIGHT_ROUNDING * thresholds.UNEVEN_LABELS * light > 0
+
+
 def _uneven(series: LossSeries) -> Iterator[Cause]:
     steps = (list(points) for _, points in groupby(series.points, lambda point: point.step))
     counted = ([point for point in points if point.labels and point.weight > 0] for points in steps)
@@ -58,8 +69,7 @@ def _uneven(series: LossSeries) -> Iterator[Cause]:
     uneven = []
     for points in accumulated:
         fewest, *_, most = sorted(points, key=lambda point: point.labels)
-        is_unequal = most.labels >= thresholds.UNEVEN_LABELS * fewest.labels
-        if is_unequal and fewest.weight >= thresholds.UNEVEN_LABELS * most.weight * 0.99:
+        if are_uneven((fewest.labels, fewest.weight), (most.labels, most.weight)):
             uneven.append((fewest, most))
     if len(uneven) >= thresholds.HABIT and 2 * len(uneven) > len(accumulated):
         fewest, most = uneven[0]

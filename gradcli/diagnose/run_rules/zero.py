@@ -50,10 +50,9 @@ def _verdict(timeline: Timeline, history: ParamHistory, all_zero: bool) -> Cause
         )
     else:  # a crash leaves a zero gradient no time to pass by itself
         found = replace(found, step=zeros[0].first)
-        steps, needed = (
-            history.statuses["zero"],
-            2 - timeline.finished if timeline.end else PATIENCE,
-        )
+        steps, needed = history.statuses["zero"], PATIENCE
+        if timeline.end:
+            needed = 1 if timeline.finished else 2
     if needed is None or steps < needed:
         return None
     if history.needs_more_data and found.severity != "info":

@@ -11,6 +11,8 @@ from urllib.parse import unquote
 import pytest
 from junitparser import JUnitXml
 
+from gradcli.render.words import percent
+
 NAME = "=[red]<img src=x onerror=a()>|%{y}\x1b[2J"
 
 
@@ -140,3 +142,8 @@ def test_the_html_report_in_a_browser(hostile):
 def test_a_comparison_in_other_formats(hostile, gradcli, format):
     result = gradcli(f"diff r.json@0 r.json --format {format}")
     assert "head.weight" in result.out and "changed" in result.out and "\x1b[2J" not in result.out
+
+
+def test_only_an_exact_share_reads_as_none_or_all():
+    shares = [None, 0, 0.001, 0.5, 0.999, 1]
+    assert list(map(percent, shares)) == ["-", "0%", "<1%", "50%", ">99%", "100%"]
