@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gradcli.diagnose.judge import findings
 from gradcli.diagnose.learning import learning_of
 from gradcli.diagnose.probes import add_probes
+from gradcli.diagnose.thresholds import PATIENCE
 from gradcli.diagnose.timeline import Timeline
 from gradcli.errors import count
 from gradcli.report.model import Finding, Report, Step
@@ -73,6 +74,10 @@ def _not_seen(timeline: Timeline) -> Iterator[str]:
     traced, steps = timeline.traced_steps, timeline.step_count
     if timeline.passes and traced + (timeline.step.traced and not timeline.end) < steps:
         yield _traced_steps(timeline)
+    last, earlier = timeline.step.passes, timeline.passes - timeline.step.passes
+    is_unusual = last * timeline.step.number > 2 * earlier and last >= PATIENCE
+    if timeline.end and timeline.updates and is_unusual and not timeline.step.stepped:
+        yield f"no optimizer step followed the last {last:,} backward passes"
     if skips := timeline.scaler_skips:
         who = "the script" if timeline.has_own_scale else "the GradScaler"
         yield f"{who} skipped {count(skips, 'step')} after an overflow"

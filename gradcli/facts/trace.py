@@ -108,6 +108,7 @@ class Value:
     foreign: bool = False  # Python or NumPy data went into it
     entered: tuple[Value, ...] = ()  # the escapes whose very numbers those were
     in_call: bool = False  # it was made while a module was being called
+    unread: bool = False  # it is data, and too much of it for the probes to read
     opaque: bool = False  # made by code that cannot be traced
     inner: Value | None = None  # of a custom function's result: what its forward returned
     arguments: Arguments = NO_ARGUMENTS  # of the op, unless all of them are tensors

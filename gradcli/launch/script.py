@@ -49,11 +49,11 @@ class Script:
         """The process stays the script's afterwards, for the sake of its exit handlers."""
         sys.argv = list(self.words)
         sys.path[: int(not getattr(sys.flags, "safe_path", False))] = [self.folder]
-        if self.as_module:
-            runpy.run_module(self.words[0], run_name="__main__", alter_sys=True)
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        if self.as_module:  # `run_module` would take `__main__` away again when it returns
+            runpy._run_module_as_main(self.words[0])  # type: ignore[attr-defined]
             return
         file = self.file
-        main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__file__=file, __cached__=None, __builtins__=builtins)
         main.__loader__ = SourceFileLoader("__main__", file)
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))

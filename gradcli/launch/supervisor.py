@@ -27,8 +27,9 @@ from gradcli.facts.stacks import paths_relative_to
 from gradcli.launch.children import STOP_SIGNAL, Children, Family
 from gradcli.launch.exchange import Exchange, gather, join_peers
 from gradcli.launch.report_store import FolderStore
-from gradcli.launch.script import exit_status, once_imported, wait_for_threads
+from gradcli.launch.script import Script, exit_status, once_imported, wait_for_threads
 from gradcli.launch.seeding import sources_fixed
+from gradcli.launch.shadows import Shadows
 from gradcli.launch.signals import default_handlers, surviving_signals
 from gradcli.launch.targets import Target
 from gradcli.report.codec import to_data
@@ -120,6 +121,7 @@ class Supervisor:
         self._sandbox = ExitStack()
         self._keeping = ExitStack()  # which outlasts the observers, for the sake of replays
         self._reporting = threading.Lock()
+        self._shadows = Shadows()
 
     @property
     def failed_fast(self) -> bool:
@@ -150,7 +152,7 @@ class Supervisor:
                 self._observers.enter_context(default_handlers({STOP_SIGNAL: self._child_stopped}))
             if self.settings.digests:
                 self._observers.enter_context(sources_fixed(self.settings.digests))
-            self._observers.enter_context(once_imported("torch", self._observe))
+            self._observers.enter_context(once_imported("torch", self._torch_imported))
             yield
 
     def _child_stopped(self, *_: object) -> None:
@@ -162,6 +164,8 @@ class Supervisor:
     def _execute(self, script: Target) -> tuple[int, BaseException | None]:
         """Return the status that Python would, and the exception that ended the script."""
         status, ended_by, threads = 0, None, threading.enumerate()
+        if isinstance(script, Script):
+            self._shadows.cast_by(script.folder)
         try:
             try:
                 outermost(script.execute)
@@ -258,6 +262,10 @@ class Supervisor:
             return self._finish(ending)
         return 2
 
+    def _torch_imported(self) -> None:
+        with self._shadows.lifted():
+            self._observe()
+
     def _observe(self) -> None:
         from gradcli.drive.monitor import Monitor
         from gradcli.drive.training import Training
@@ -281,7 +289,7 @@ class Supervisor:
             self._monitor = Monitor(
                 self.training,
                 self._findings,
-                self.output.show,
+                self._show,
                 self._save,
                 given.stop_at,
                 given.tensorboard,
@@ -326,6 +334,10 @@ class Supervisor:
         assert self.training
         return self.training.findings(self.settings.spec.allow, self._advice_texts)
 
+    def _show(self, found: Finding) -> None:
+        with self._shadows.lifted():
+            self.output.show(found)
+
     def _save(self) -> None:
         """Leave a report that stands if the process is killed."""
         if self.exchange or self.output.saves:
@@ -333,7 +345,8 @@ class Supervisor:
             if self.exchange:
                 self.exchange.hand_in([report], final=False)
             if not report.source.get("rank"):
-                self.output.save(report)
+                with self._shadows.lifted():
+                    self.output.save(report)
 
     def _debug(self) -> list[str]:
         """Open the debugger for `--pdb`, or return a note that says why not."""
@@ -342,7 +355,7 @@ class Supervisor:
         assert self.training and self._keeper
         if self.training.rank or (self.exchange and self.exchange.peers):
             return ["--pdb opened no debugger, since the job has several ranks"]
-        note = debug_first_error(self._findings(), self._keeper, self.output.show)
+        note = debug_first_error(self._findings(), self._keeper, self._show)
         return [note] if note else []
 
     def _final_report(self) -> tuple[Report, GradcliError | None]:
@@ -391,4 +404,5 @@ class Supervisor:
         if unobserved:
             report.skipped = list(dict.fromkeys(report.skipped + unobserved))
             report.complete = False
-        return self.output.finish(report, unmatched or self._advice)
+        with self._shadows.lifted():
+            return self.output.finish(report, unmatched or self._advice)

@@ -32,6 +32,7 @@ class Dispatcher:
         self.trainer = OneThread(self._give_up)
         self.saw_device_graph = False  # a step was captured, and its replays run out of sight
         self._patched: set[tuple[object, str]] = set()
+        self._wrappers: dict[tuple[Any, Handler], Callable[..., Any]] = {}
         self._dispatch = _call  # every handler runs through it, so the compiler can be kept out
         self._several_threads = self._forked = False
         self._child_trained = mmap.mmap(-1, 1)  # a byte that forked children share
@@ -43,8 +44,11 @@ class Dispatcher:
     def patch(self, owner: Any, name: str, handler: Handler) -> None:
         if (owner, name) not in self._patched:
             self._patched.add((owner, name))
-            wrapper = self._wrap(getattr(owner, name), handler)
-            self.patches.enter_context(patched(owner, name, wrapper))
+            # A function with two names stays one function, or it could not be pickled.
+            key = getattr(owner, name), handler
+            if key not in self._wrappers:
+                self._wrappers[key] = self._wrap(*key)
+            self.patches.enter_context(patched(owner, name, self._wrappers[key]))
 
     def patch_overrides(self, owner: Any, name: str, handler: Handler) -> None:
         """Patch a method in every subclass that has its own, as FSDP's GradScaler has."""

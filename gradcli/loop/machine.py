@@ -369,6 +369,11 @@ class StepMachine:
         self._enter(Phase.STEPPED)
         self._fast_path.emit(events.OptimizerPostStep(self._last_optimizer))
 
+    def cleared_without_update(self) -> None:
+        """After a pass that was not measured. The next loss replaces that pass's."""
+        if self._saw_update and not self._reading_deferred:
+            self.emit(events.GradCleared(()))
+
     def before_gradients_change(self) -> None:
         """They are about to be unscaled or clipped, and their figures are those from before."""
         if self.last_backward_measured:

@@ -60,6 +60,8 @@ class UpdateHooks:
         self.tape.paused(original, owner, *args, **kwargs)
         if is_trainer and machine.last_backward_measured and machine.phase is not Phase.BACKWARD:
             self.notify(self._cleared, owner)
+        elif is_trainer and machine.phase is Phase.PENDING:
+            self.notify(machine.cleared_without_update)
 
     def _cleared(self, owner: Optimizer | nn.Module) -> None:
         if isinstance(owner, Optimizer):

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from gradcli.facts.trace import TensorSummary
-from gradcli.runtime import private
+from gradcli.runtime import private, pytree
+from gradcli.runtime.guard import raise_if_signalled
 from gradcli.runtime.readings import Readings
-from gradcli.runtime.stats import CPU_CHUNK, PIECE, count_nonzero, flattened, stored
+from gradcli.runtime.stats import CPU_CHUNK, PIECE, count_nonzero, flattened, pieces, stored
 
+SERIAL = (1 << 15) - 1  # elements; torch runs an op on no more than these in the calling thread
 SKETCH_WIDTH, FINGERPRINT_WIDTH = 251, 1021  # primes, so that no row of a weight lines up
 
 
@@ -37,14 +39,25 @@ def read_summary(
     tensor: Tensor | None,
     then: Callable[[TensorSummary], object],
     closely: bool = False,
+    in_one_thread: bool = False,
 ) -> None:
-    """`then` is not called for a tensor that cannot be read. `closely` always gives `peaks`."""
+    """`then` is not called for a tensor that cannot be read. `closely` always gives `peaks`.
+
+    Reading `in_one_thread` never starts torch's thread pool. A script that has not started it may
+    still fork, and the child would hang in its first parallel op.
+    """
     if tensor is not None and readable(tensor):
-        readings.with_tensors([tensor], partial(_read_summary, readings, then, closely))
+        readings.with_tensors(
+            [tensor], partial(_read_summary, readings, then, closely, in_one_thread)
+        )
 
 
 def _read_summary(
-    readings: Readings, then: Callable[[TensorSummary], object], closely: bool, tensor: Tensor
+    readings: Readings,
+    then: Callable[[TensorSummary], object],
+    closely: bool,
+    in_one_thread: bool,
+    tensor: Tensor,
 ) -> None:
     size, peaks = tensor.numel(), list[list[float]]()
 
@@ -59,16 +72,20 @@ def _read_summary(
 
     try:
         data = stored(tensor.detach())
-        if data.is_cpu or not data.numel():
+        if data.is_cpu and in_one_thread and data.numel() > SERIAL:
+            then(_summary_in_pieces(data, size))
+        elif data.is_cpu or not data.numel():
             summary = _summary(data, size)
             if closely or not summary.finite:
                 _read_peaks(readings, tensor, peaks, 1 << 16)
             then(summary._replace(peaks=peaks) if peaks else summary)
         else:  # whether they matter is not known before the read
             _read_peaks(readings, tensor, peaks, 1 << 16 if closely else 1 << 10)
-            readings.add(torch.cat([_counts(part) for part in flattened(data).split(PIECE)]), pool)
-    except RuntimeError:  # a dtype without these ops
-        pass
+            readings.add(
+                torch.cat([_counts(flattened(part)) for part in pieces(data, PIECE)]), pool
+            )
+    except RuntimeError as error:  # a dtype without these ops
+        raise_if_signalled(error)
 
 
 def _read_peaks(readings: Readings, tensor: Tensor, peaks: list[list[float]], most: int) -> None:
@@ -93,6 +110,16 @@ def _summary(data: Tensor, size: int) -> TensorSummary:
     if math.isfinite(low) and math.isfinite(high):
         return TensorSummary(size, zeros, 0, 0, low, high)
     return TensorSummary(size, zeros, int(data.isnan().sum()), int(data.isinf().sum()), low, high)
+
+
+def _summary_in_pieces(data: Tensor, size: int) -> TensorSummary:
+    parts = [_summary(piece, piece.numel()) for piece in pieces(data, SERIAL)]
+    zeros = size - sum(part.size - part.zeros for part in parts)
+    nans, infs = sum(part.nans for part in parts), sum(part.infs for part in parts)
+    if nans or zeros == size or not pytree.is_floating(data):
+        return TensorSummary(size, zeros, nans, infs)
+    ends = [end for part in parts for end in ((0.0,) if part.zero else (part.low, part.high))]
+    return TensorSummary(size, zeros, nans, infs, min(ends), max(ends))
 
 
 def _counts(part: Tensor) -> Tensor:
@@ -122,8 +149,8 @@ def read_norms(readings: Readings, tensors: list[Tensor], norms: list[float]) ->
         elif tensor.numel() <= CPU_CHUNK:
             norms[index] = torch.linalg.vector_norm(tensor).item()
         else:  # `dot` takes a third of the time
-            pieces = flattened(tensor).split(1 << 20)
-            norms[index] = math.sqrt(sum(piece.dot(piece).item() for piece in pieces))
+            parts = flattened(tensor).split(1 << 20)
+            norms[index] = math.sqrt(sum(part.dot(part).item() for part in parts))
     for (_, dtype), group in groups.items():  # one launch for all of them
         wide = torch.float32 if dtype.itemsize <= 2 else None
         found = private.foreach_norm(list(group.values()), wide)

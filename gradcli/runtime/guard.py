@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import traceback
+from itertools import pairwise
 from typing import Any
 
-from gradcli.runtime import accelerator, private
+from gradcli.runtime import accelerator, callsites, private
 
 MOST = 5
 
@@ -37,6 +38,7 @@ class Guard:
         return isinstance(error, Exception)
 
     def note(self, error: Exception) -> None:
+        raise_if_signalled(error)
         if trouble := accelerator.trouble(error):
             self.faults[:] = [f"{trouble.message}; {trouble.help}"]
             return
@@ -44,3 +46,18 @@ class Guard:
         text = f"{type(error).__name__}: {error} (in {where.name}, line {where.lineno})"
         if text not in self.faults and len(self.faults) < MOST:
             self.faults.append(text)
+
+
+def raise_if_signalled(error: Exception) -> None:
+    """An error from the script's signal handler is the script's own, wherever it interrupts.
+
+    A handler is known by its arguments, one of which is the frame that it has interrupted.
+    """
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for interrupted, frame in pairwise(frames):
+        if not frame.f_code.co_filename.startswith(callsites.GRADCLI):
+            for given in frame.f_locals.values():
+                if any(
+                    each is interrupted for each in (given if type(given) is tuple else [given])
+                ):
+                    raise error

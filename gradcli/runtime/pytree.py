@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import numbers
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
@@ -17,6 +19,7 @@ from gradcli.report.names import joined
 from gradcli.runtime import private
 
 MAX_DEPTH = 12
+BULK = 1000  # items
 
 
 def parts(tree: Any) -> dict[str, Any]:
@@ -56,17 +59,35 @@ def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any
         if isinstance(part, PackedSequence):  # its `batch_sizes` belong on the CPU
             data, sizes, *indices = part
             return PackedSequence(function(data), sizes, *mapped(function, indices, kind))
-        if not parts(part) or isinstance(part, Distribution):
+        # A mapping's shallow copy shares the dict inside it, so that dict is what is replaced.
+        wraps_a_dict = isinstance(part, Mapping) and not isinstance(part, dict)
+        named = getattr(part, "__dict__", {}) if wraps_a_dict else parts(part)
+        if not named or isinstance(part, Distribution):
             return part
         twin = copy.copy(part)
-        if isinstance(twin, MutableMapping):
+        if isinstance(twin, dict):
             twin.update(mapped(function, dict(twin), kind))
-        elif not isinstance(twin, Mapping | list | tuple):
-            for name, value in parts(part).items():
+        elif not isinstance(twin, list | tuple):
+            for name, value in named.items():
                 object.__setattr__(twin, name, mapped(function, value, kind))  # it may be frozen
         return twin
 
     return private.map_leaves(visit, tree, whole=(PackedSequence,))
+
+
+def is_plain_bulk(tree: Any) -> bool:
+    """Whether it is a large nest of Python's containers, whose first items are plain data."""
+    pending, seen = [iter([tree])], 0
+    while pending and seen < BULK:
+        part = next(pending[-1], pending)
+        seen += 1
+        if part is pending:
+            pending.pop()
+        elif type(part) in (dict, list, tuple):
+            pending.append(iter(part.values() if type(part) is dict else part))
+        elif not isinstance(part, numbers.Number | str | set | numpy.ndarray | None):
+            return False
+    return bool(pending)
 
 
 def sketch(tree: Any, depth: int = 0) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -96,8 +96,20 @@ def count_nonzero(data: Tensor) -> int:
 
     NumPy is only ever given a copy, since a storage that it has seen can never be resized again.
     """
-    pieces = flattened(data).split(PIECE) if data.numel() > PIECE else [data]
-    return sum(int(numpy.count_nonzero(each.to(torch.bool, copy=True).numpy())) for each in pieces)
+    masks = (piece.to(torch.bool, copy=True).numpy() for piece in pieces(data, PIECE))
+    return sum(int(numpy.count_nonzero(mask)) for mask in masks)
+
+
+def pieces(data: Tensor, most: int) -> Iterator[Tensor]:
+    """Views of at most so many elements, which cover a tensor. None of it is copied."""
+    if data.numel() <= most:
+        yield data
+    elif data.is_contiguous():
+        yield from data.view(-1).split(most)
+    else:
+        dim = max((dim for dim in range(data.dim()) if data.shape[dim] > 1), key=data.stride)
+        for part in data.split(max(most * data.shape[dim] // data.numel(), 1), dim):
+            yield from pieces(part, most)
 
 
 def _real(dense: Tensor) -> Tensor:

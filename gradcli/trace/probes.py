@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gradcli.facts.trace import Node, TensorSummary, Value
 from gradcli.runtime import callsites, private, pytree
-from gradcli.runtime.contents import read_summary, readable
+from gradcli.runtime.contents import SERIAL, read_summary, readable
 from gradcli.runtime.guard import Guard
 from gradcli.runtime.readings import Readings
 
@@ -80,6 +80,9 @@ def _hazard(readings: Readings, op: str, args: Sequence[Any]) -> Hazard | None:
     return hazard
 
 
+DATA_BUDGET = 1 << 26
+"""The elements of data, in one pass, that are read although no op has just computed them all."""
+
 OperandState = tuple[Hazard | None, list[int]]
 
 
@@ -99,16 +102,33 @@ class Probes:
         self.fired: list[Node] = []
         self.running: dict[int, list[Node]] = defaultdict(list)  # each device has its own thread
         self.elements = 0
+        self._data_left = DATA_BUDGET
         self.fresh: set[Value] = set()  # looked at in this pass
 
     def before(self, op: str, args: Sequence[Any], operands: list[Tensor]) -> OperandState:
         """What can only be seen before an op runs, since it may work in place."""
         return _hazard(self.readings, op, args), [private.version(tensor) for tensor in operands]
 
-    def _look(self, value: Value, tensor: Tensor) -> None:
+    def _look(self, value: Value, tensor: Tensor, is_computed: bool = False) -> None:
         self.fresh.add(value)
         value.summary = None
-        read_summary(self.readings, tensor, partial(setattr, value, "summary"), self.closely)
+        value.unread = not (is_computed or self._affords(value))
+        if not value.unread:
+            is_set_up = not (self.closely or value.in_call) and private.is_leaf(tensor)
+            then = partial(setattr, value, "summary")
+            read_summary(self.readings, tensor, then, self.closely, in_one_thread=is_set_up)
+
+    def _affords(self, value: Value) -> bool:
+        """A view of a data set, or a write to one row of it, costs its op next to nothing.
+
+        Reading the whole each time would load a mapped file, or make filling a buffer quadratic.
+        """
+        if value.requires_grad or value.parameter or value.size <= SERIAL:
+            return True
+        if value.in_call or value.size > self._data_left:
+            return value.in_call and value.size <= DATA_BUDGET
+        self._data_left -= value.size
+        return True
 
     def read(self, value: Value, tensor: Tensor, start: int) -> None:
         """A leaf may have been updated since an earlier pass looked at it."""
@@ -118,7 +138,7 @@ class Probes:
                 self.follow(value, tensor)
 
     def made(self, value: Value, tensor: Tensor) -> None:
-        self._look(value, tensor)
+        self._look(value, tensor, is_computed=bool(value.sources) and value.memory is None)
         self.elements += value.size
         for frame in callsites.torch_frames():
             if frame.f_code is private.MODULE_CALL:

@@ -27,6 +27,8 @@ from torch.overrides import TorchFunctionMode
 from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
 from gradcli.runtime import callsites, private, pytree
+from gradcli.runtime.contents import readable
+from gradcli.runtime.guard import raise_if_signalled
 from gradcli.runtime.identity import IdentityMap, Reference
 from gradcli.runtime.randomness import RandomState
 from gradcli.trace.arguments import with_dropped_arguments
@@ -35,6 +37,7 @@ from gradcli.trace.tracer import Tracer
 KEPT_BYTES = 32 << 20  # of finished passes; and as much of data that no pass has used yet
 KEPT_PASSES = 128
 CALL_BYTES, RANDOM_STATE_BYTES = 1 << 10, 1 << 15  # about what each takes in Python objects
+BULK_BYTES = 4 << 20  # that a large container without tensors is taken to hold
 LARGEST_DATA = 1 << 24  # elements; more is a data set, which is not kept alive
 DEEPEST_DATA = 16  # ops in a row; a longer chain is a running total
 OLDEST = 4  # backward passes that an entry outlasts
@@ -42,6 +45,7 @@ QUIET_CALLS = 3  # after so many without a random number, a module's random stat
 MOST_WRITES = 20  # lines
 MANY_CALLS = 100  # in one pass; the tape is costly if they take more than a share of its time
 CALL_SECONDS, COSTLY_SHARE = 25e-6, 0.1
+HELD_PER_CALL = 4  # so many tensors among the arguments take as long as one more call
 SELECTS = ops.LOOKUPS | ops.JOINS | ops.RESHAPES | ops.KEEPS_NUMBERS | ops.COPIES
 _HELD_WHOLE = (Tensor, nn.Module)
 _PLAIN = frozenset((int, float, bool, str, type(None)))
@@ -406,6 +410,10 @@ class Tape(TorchFunctionMode):
 
     def _count_data(self, result: Tensor, call: TapeEntry) -> None:
         """A metric that is kept must not keep its operands, so the oldest entries give way."""
+        with private.unobserved():
+            for held in call.held:
+                if held.is_data and _pins_more(held.strong):
+                    self._keep_numbers(held)
         size = sum(each.size for each in calls_behind([Result(call, 0)])) + CALL_BYTES
         self._data.append((id(result), call.order, size))
         self._data_bytes += size
@@ -425,7 +433,8 @@ class Tape(TorchFunctionMode):
                 call.args.append(item if type(item) in _PLAIN else self._noted(call, item))
             for key, item in kwargs.items():
                 call.kwargs[key] = item if type(item) in _PLAIN else self._noted(call, item)
-        except Exception:  # a container of the user's own that refuses a copy
+        except Exception as error:  # a container of the user's own that refuses a copy
+            raise_if_signalled(error)
             return None
         call.stack, call.autocast = callsites.locate()[0], private.autocast_dtypes()
         return None if private.in_transform() else call
@@ -439,6 +448,9 @@ class Tape(TorchFunctionMode):
             return entry[1]
         if isinstance(item.__self__ if type(item) is MethodType else item, _HELD_WHOLE):
             return self._hold(call, item)
+        if pytree.is_plain_bulk(item):  # as a graph's adjacency lists, which take too long to copy
+            call.size += BULK_BYTES
+            return item
         return pytree.mapped(partial(self._noted, call), item)
 
     def _hold(self, call: TapeEntry, target: Any) -> Held:
@@ -477,8 +489,8 @@ class Tape(TorchFunctionMode):
         No mode may be active.
         """
         calls = [call for call in calls_behind(taped.roots) if not call.released]
-        is_slow = len(calls) * CALL_SECONDS > COSTLY_SHARE * taped.seconds
-        self.is_costly = len(calls) >= MANY_CALLS and is_slow
+        work = max(len(calls), sum(len(call.held) for call in calls) // HELD_PER_CALL)
+        self.is_costly = work >= MANY_CALLS and work * CALL_SECONDS > COSTLY_SHARE * taped.seconds
         if taped.grad_outputs:
             taped.size = sum(seed.numel() * seed.element_size() for seed in taped.grad_outputs)
             taped.grad_outputs = [seed.detach() for seed in taped.grad_outputs]
@@ -496,15 +508,21 @@ class Tape(TorchFunctionMode):
     def _release(self, held: Held, keeps_data: bool) -> None:
         target = held.strong
         if held.is_data and not (target.requires_grad and private.is_leaf(target)):
-            held.version = private.version(target)
-            if keeps_data:  # the numbers alone, without a graph or attributes
-                held.strong = target.detach()
-                if stack := self.written.get(target):
-                    self.written[held.strong] = stack
+            if keeps_data:
+                self._keep_numbers(held)
+                held.version = private.version(held.strong)
                 return
+            held.version = private.version(target)
         elif isinstance(target, nn.Module) and _is_stateless(target):
             return  # such as a loss that is made anew in each step
         held.weaken()
+
+    def _keep_numbers(self, held: Held) -> None:
+        """Hold a tensor's numbers alone: without its graph, its attributes or others' memory."""
+        target = held.strong
+        held.strong = target.detach().clone() if _pins_more(target) else target.detach()
+        if stack := self.written.get(target):
+            self.written[held.strong] = stack
 
     def was_written(self, weight: Tensor) -> bool:
         """Whether the script has written to a weight since the last backward pass."""
@@ -528,6 +546,19 @@ class Tape(TorchFunctionMode):
         earlier = {each.stack: each for each in self.recent if each.number <= self.passes - before}
         found = (earlier.get(stack) for stack in dict.fromkeys(each.stack for each in passes))
         return [each for each in found if each and each.is_intact]
+
+
+def _pins_more(tensor: Tensor) -> bool:
+    """Whether holding a tensor holds more than its own numbers.
+
+    That may be the rest of a large storage, the file descriptor of a DataLoader worker's batch, or
+    a buffer that the script is about to close.
+    """
+    if not readable(tensor) or tensor.layout is not torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    is_borrowed = tensor.is_cpu and (storage.is_shared() or not storage.resizable())
+    return is_borrowed or storage.nbytes() > 2 * tensor.nbytes
 
 
 def _is_stateless(module: nn.Module) -> bool:

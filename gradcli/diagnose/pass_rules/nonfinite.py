@@ -157,6 +157,7 @@ def _explain(flow: Flow, birth: Birth) -> Cause:
         return found.plus("nonfinite.sum")
     older = not value.op or (value.time < trace.start and not value.hazard)
     older |= value.kind in ops.PLACEHOLDERS and bool(_enters_as_data(flow, value))
+    older |= not value.hazard and any(source.unread for source in value.sources)
     if older or value in trace.inputs or value in flow.parameter_of:
         return _given(flow, found, value)
     found = _in_forward(found.plus("nonfinite.forward"), value)

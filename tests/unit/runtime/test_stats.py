@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcli.report.model import pooled
-from gradcli.runtime.contents import read_fingerprint, read_total
+from gradcli.runtime.contents import read_fingerprint, read_summary, read_total
 from gradcli.runtime.readings import Readings
 from gradcli.runtime.stats import measure
 
@@ -91,3 +91,16 @@ def test_opposite_changes_do_not_cancel_in_a_fingerprint():
     for numbers in ([1.25, 1.5], [1.5, 1.25]):
         read_fingerprint(Readings(), torch.tensor(numbers), marks.add)
     assert len(marks) == 2
+
+
+@pytest.mark.parametrize("special", [0.0, math.inf, math.nan])
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.view(300, 400).T[::2], lambda x: x[:900].unfold(0, 400, 1)]
+)
+def test_a_summary_in_one_thread_is_the_same(view, special):
+    data = torch.rand(120_000, generator=torch.Generator().manual_seed(0)) + 1
+    data[:800:2], data[40_000:] = special, 0
+    found = []
+    for in_one_thread in (False, True):
+        read_summary(Readings(), view(data), found.append, in_one_thread=in_one_thread)
+    assert str(found[0][:6]) == str(found[1][:6])
