@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -54,6 +55,13 @@ def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("gradcli.drive.schedule.FREE_SECONDS", math.inf)  # so that no clock counts
     for name in ("COLUMNS", "FORCE_COLOR", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Otherwise each collection searches the millions of objects that imported libraries hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

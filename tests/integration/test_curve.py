@@ -39,7 +39,10 @@ def saved():
 
 
 @pytest.mark.parametrize(("scaled", "passes"), [(False, 1), (True, 3)])
-def test_the_curve_has_every_step_as_the_script_sees_it(gradcli, write, scaled, passes):
+def test_the_curve_has_every_step_as_the_script_sees_it(
+    gradcli, write, monkeypatch, scaled, passes
+):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
     write("train.py", LOOP.format(scaled=scaled, passes=passes, factor=3))
     result = gradcli("run --out r.json --out r.html train.py")
     curve = saved()["curve"]
