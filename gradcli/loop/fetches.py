@@ -11,7 +11,8 @@ import torch
 
 from gradcli.facts import events
 from gradcli.runtime import callsites, private, pytree
-from gradcli.runtime.contents import readable
+from gradcli.runtime.contents import SERIAL, readable
+from gradcli.runtime.stats import pieces
 from gradcli.trace.recorder import Recorder
 from gradcli.trace.tape import Tape
 
@@ -43,8 +44,11 @@ class FetchWatcher:
         for tensor in tensors:
             if tensor.is_cpu and tensor.numel() <= MOST_ELEMENTS:
                 with suppress(RuntimeError):  # a layout without plain bytes
-                    data = tensor.detach().contiguous().view(-1).view(torch.uint8).clone().numpy()
-                    fingerprint = zlib.crc32(data.data, fingerprint or 0)
+                    for piece in pieces(tensor.detach(), SERIAL):
+                        data = piece.clone(memory_format=torch.contiguous_format).view(-1)
+                        fingerprint = zlib.crc32(
+                            data.view(torch.uint8).numpy().data, fingerprint or 0
+                        )
         return events.BatchFetched(
             callsites.here(),
             is_first_of_many=private.gave_first_of_many(iterator),

@@ -102,7 +102,6 @@ class LoopHooks:
             stack.enter_context(register_optimizer_step_pre_hook(before))
             stack.enter_context(register_optimizer_step_post_hook(after))
             stack.enter_context(patched(switch, "__init__", self._noting_switch(switch.__init__)))
-            stack.enter_context(_room_for_recursion())
             stack.callback(self.machine.switch_off)
             with blindspots.covered_for(self.tape), self.modes.taping, self.recorder.tracing():
                 yield
@@ -135,15 +134,3 @@ class LoopHooks:
         self.dispatcher.forked()
         self.recorder.switch(False)
         self.tape.stop()
-
-
-@contextmanager
-def _room_for_recursion() -> Iterator[None]:
-    """The tape adds a frame to the three or four of each module call, as in a recursive model."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(raised := min(limit * 3 // 2, 2**31 - 1))
-    try:
-        yield
-    finally:
-        if sys.getrecursionlimit() == raised:
-            sys.setrecursionlimit(limit)

@@ -95,9 +95,9 @@ def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, whole: tuple[type, ...]) -> Any:
-    """Over the containers that torch knows, except those of the types in `whole`."""
-    return tree_map(function, tree, is_leaf=lambda part: isinstance(part, whole))
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_whole: Callable[[Any], bool]) -> Any:
+    """Over the containers that torch knows, except those that are to stay whole."""
+    return tree_map(function, tree, is_leaf=is_whole)
 
 
 def modes() -> list[TorchFunctionMode]:

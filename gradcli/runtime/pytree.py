@@ -6,6 +6,7 @@ import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,33 +51,56 @@ def tensors(tree: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Te
             yield from tensors(part, joined(path, name), depth + 1)
 
 
-def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
-    """A copy of a nest, with `function` applied to each tensor, or each of another `kind`."""
+def mapped(
+    function: Callable[[Any], Any],
+    tree: Any,
+    kind: Any = Tensor,
+    other: Callable[[Any], Any] = lambda part: part,
+) -> Any:
+    """A copy of a nest, with `function` applied to each tensor, or each of another `kind`.
+
+    `other` is applied to all else that is not copied: plain values, unknown objects, and large
+    containers of plain data.
+    """
+    inner = partial(mapped, function, kind=kind, other=other)
 
     def visit(part: Any) -> Any:
         if isinstance(part, kind):
             return function(part)
         if isinstance(part, PackedSequence):  # its `batch_sizes` belong on the CPU
             data, sizes, *indices = part
-            return PackedSequence(function(data), sizes, *mapped(function, indices, kind))
-        # A mapping's shallow copy shares the dict inside it, so that dict is what is replaced.
-        wraps_a_dict = isinstance(part, Mapping) and not isinstance(part, dict)
-        named = getattr(part, "__dict__", {}) if wraps_a_dict else parts(part)
-        if not named or isinstance(part, Distribution):
-            return part
+            return PackedSequence(function(data), sizes, *inner(indices))
+        named = _replaceable_parts(part)
+        if not named:
+            return other(part)
         twin = copy.copy(part)
         if isinstance(twin, dict):
-            twin.update(mapped(function, dict(twin), kind))
-        elif not isinstance(twin, list | tuple):
+            twin.update(inner(dict(twin)))
+        else:
             for name, value in named.items():
-                object.__setattr__(twin, name, mapped(function, value, kind))  # it may be frozen
+                object.__setattr__(twin, name, inner(value))  # it may be frozen
         return twin
 
-    return private.map_leaves(visit, tree, whole=(PackedSequence,))
+    return private.map_leaves(
+        visit, tree, lambda part: isinstance(part, PackedSequence) or is_plain_bulk(part)
+    )
+
+
+def _replaceable_parts(part: Any) -> dict[str, Any]:
+    """Those that can be replaced in a shallow copy of an object, without any effect on it."""
+    if isinstance(part, Distribution | list | tuple) or type(part) is dict:
+        return {}
+    if hasattr(type(part), "__del__"):  # the copy would close what the two share
+        return {}
+    if isinstance(part, Mapping) and not isinstance(part, dict):
+        return getattr(part, "__dict__", {})  # the copy would share the dict inside it
+    return parts(part)
 
 
 def is_plain_bulk(tree: Any) -> bool:
     """Whether it is a large nest of Python's containers, whose first items are plain data."""
+    if type(tree) not in (dict, list, tuple):
+        return False
     pending, seen = [iter([tree])], 0
     while pending and seen < BULK:
         part = next(pending[-1], pending)

@@ -6,7 +6,7 @@ This costs several times the pass itself, so a healthy `inspect` never runs it.
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -80,8 +80,10 @@ def _hazard(readings: Readings, op: str, args: Sequence[Any]) -> Hazard | None:
     return hazard
 
 
-DATA_BUDGET = 1 << 26
-"""The elements of data, in one pass, that are read although no op has just computed them all."""
+DATA_BUDGET = 1 << 24
+"""The elements, in one pass, that may be read although no op has just computed them all."""
+READS_PER_COMPUTED = 8  # that each computed element adds to that, for its views and writes
+FREE_READS = 3  # of a parameter in one pass: as it is made, initialized and used
 
 OperandState = tuple[Hazard | None, list[int]]
 
@@ -103,6 +105,7 @@ class Probes:
         self.running: dict[int, list[Node]] = defaultdict(list)  # each device has its own thread
         self.elements = 0
         self._data_left = DATA_BUDGET
+        self._reads: Counter[Value] = Counter()
         self.fresh: set[Value] = set()  # looked at in this pass
 
     def before(self, op: str, args: Sequence[Any], operands: list[Tensor]) -> OperandState:
@@ -112,6 +115,7 @@ class Probes:
     def _look(self, value: Value, tensor: Tensor, is_computed: bool = False) -> None:
         self.fresh.add(value)
         value.summary = None
+        self._data_left += READS_PER_COMPUTED * value.size * is_computed
         value.unread = not (is_computed or self._affords(value))
         if not value.unread:
             is_set_up = not (self.closely or value.in_call) and private.is_leaf(tensor)
@@ -119,14 +123,19 @@ class Probes:
             read_summary(self.readings, tensor, then, self.closely, in_one_thread=is_set_up)
 
     def _affords(self, value: Value) -> bool:
-        """A view of a data set, or a write to one row of it, costs its op next to nothing.
+        """A view of a data set, or a write to one row of a table, costs its op next to nothing.
 
         Reading the whole each time would load a mapped file, or make filling a buffer quadratic.
         """
-        if value.requires_grad or value.parameter or value.size <= SERIAL:
+        if value.leaf:
+            self._reads[value] += 1
+            is_free = self._reads[value] <= FREE_READS
+        else:
+            is_free = value.requires_grad
+        if is_free or value.size <= SERIAL:
             return True
-        if value.in_call or value.size > self._data_left:
-            return value.in_call and value.size <= DATA_BUDGET
+        if value.size > self._data_left:
+            return False
         self._data_left -= value.size
         return True
 

@@ -9,6 +9,7 @@ Once its backward has run, a pass keeps no model alive, and its batch only withi
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections import deque
@@ -27,25 +28,25 @@ from torch.overrides import TorchFunctionMode
 from gradcli.facts import ops
 from gradcli.facts.stacks import Stack
 from gradcli.runtime import callsites, private, pytree
-from gradcli.runtime.contents import readable
 from gradcli.runtime.guard import raise_if_signalled
 from gradcli.runtime.identity import IdentityMap, Reference
 from gradcli.runtime.randomness import RandomState
+from gradcli.trace import footprint
 from gradcli.trace.arguments import with_dropped_arguments
 from gradcli.trace.tracer import Tracer
 
 KEPT_BYTES = 32 << 20  # of finished passes; and as much of data that no pass has used yet
 KEPT_PASSES = 128
 CALL_BYTES, RANDOM_STATE_BYTES = 1 << 10, 1 << 15  # about what each takes in Python objects
-BULK_BYTES = 4 << 20  # that a large container without tensors is taken to hold
 LARGEST_DATA = 1 << 24  # elements; more is a data set, which is not kept alive
 DEEPEST_DATA = 16  # ops in a row; a longer chain is a running total
+MOST_DATA_OPS = 64  # that become entries between two backward passes
 OLDEST = 4  # backward passes that an entry outlasts
 QUIET_CALLS = 3  # after so many without a random number, a module's random state is not kept
 MOST_WRITES = 20  # lines
 MANY_CALLS = 100  # in one pass; the tape is costly if they take more than a share of its time
 CALL_SECONDS, COSTLY_SHARE = 25e-6, 0.1
-HELD_PER_CALL = 4  # so many tensors among the arguments take as long as one more call
+GLANCES_PER_CALL = 4  # so many arguments, or ops that make no entry, take as long as one call
 SELECTS = ops.LOOKUPS | ops.JOINS | ops.RESHAPES | ops.KEEPS_NUMBERS | ops.COPIES
 _HELD_WHOLE = (Tensor, nn.Module)
 _PLAIN = frozenset((int, float, bool, str, type(None)))
@@ -113,6 +114,7 @@ class TapedPass:
     number: int = 0  # counts all backward passes
     seconds: float = 0.0  # since the one before
     earlier_state: dict[int, Any] = field(default_factory=dict)  # see `Tape.state_of`
+    ops_seen: int = 0  # outside any module, whether or not the loss needs them
     size: int = 0  # the bytes that it keeps alive
 
     @property
@@ -196,6 +198,8 @@ class Tape(TorchFunctionMode):
         self._quiet: dict[tuple[int, bool], int] = {}
         self._earlier_state: dict[int, Any] = {}
         self._order = 0
+        self._ops = self._data_ops = 0  # outside any module, since the last backward pass
+        self._last_ops = 0
         self._last_pass_at = time.monotonic()
         self._thread = threading.get_ident()
 
@@ -227,7 +231,14 @@ class Tape(TorchFunctionMode):
     def _call_module(
         self, module: nn.Module, run: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        output = self._whole(module, run, args, kwargs)
+        # Each call inside has one frame more than its usual three or four, as in a recursive model.
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(raised := min(limit * 3 // 2, 2**31 - 1))
+        try:
+            output = self._whole(module, run, args, kwargs)
+        finally:
+            if sys.getrecursionlimit() == raised:
+                sys.setrecursionlimit(limit)
         try:
             for listener in self.on_call:
                 listener(module, args, output)
@@ -313,6 +324,7 @@ class Tape(TorchFunctionMode):
             kwargs = with_dropped_arguments(func, args, kwargs)
         if op.ignored or self.inside:
             return func(*args, **kwargs)
+        self._ops += 1
         writes = op.writes and bool(args) and isinstance(args[0], Tensor)
         call = random = None
         try:
@@ -384,10 +396,13 @@ class Tape(TorchFunctionMode):
         if not (isinstance(results, list | tuple) and results and isinstance(results[0], Tensor)):
             return
         live = not private.is_leaf(results[0])
-        if not live and (op.draws or not self._computes_data(op.name, args, results[0])):
-            return
+        if not live:
+            has_room = self._data_ops < MOST_DATA_OPS
+            if op.draws or not (has_room and self._computes_data(op.name, args, results[0])):
+                return
+            self._data_ops += 1
         call = self._call(func, args, kwargs)
-        if call is None or not (live or call.depth <= DEEPEST_DATA):
+        if call is None or not (live or (call.depth <= DEEPEST_DATA and call.size <= KEPT_BYTES)):
             return
         call.random = random
         for index, tensor in enumerate(results_of(output)):
@@ -412,7 +427,7 @@ class Tape(TorchFunctionMode):
         """A metric that is kept must not keep its operands, so the oldest entries give way."""
         with private.unobserved():
             for held in call.held:
-                if held.is_data and _pins_more(held.strong):
+                if held.is_data and footprint.pins_more(held.strong):
                     self._keep_numbers(held)
         size = sum(each.size for each in calls_behind([Result(call, 0)])) + CALL_BYTES
         self._data.append((id(result), call.order, size))
@@ -448,15 +463,21 @@ class Tape(TorchFunctionMode):
             return entry[1]
         if isinstance(item.__self__ if type(item) is MethodType else item, _HELD_WHOLE):
             return self._hold(call, item)
-        if pytree.is_plain_bulk(item):  # as a graph's adjacency lists, which take too long to copy
-            call.size += BULK_BYTES
-            return item
-        return pytree.mapped(partial(self._noted, call), item)
+
+        def kept_whole(part: Any) -> Any:
+            if type(part) not in _PLAIN:
+                part = footprint.without_base(part)
+                call.size += footprint.of_object(part)
+            return part
+
+        return pytree.mapped(partial(self._noted, call), item, other=kept_whole)
 
     def _hold(self, call: TapeEntry, target: Any) -> Held:
         is_data = isinstance(target, Tensor) and not isinstance(target, nn.Parameter)
         if is_data:
-            call.size += target.numel() * target.element_size()
+            call.size += footprint.of_tensor(target)
+        elif isinstance(target, nn.Module) and _is_stateless(target):
+            call.size += footprint.of_object(vars(target))
         call.held.append(Held(target, is_data))
         return call.held[-1]
 
@@ -475,11 +496,12 @@ class Tape(TorchFunctionMode):
                     self._made.pop(key, None)
         earlier_state, self._earlier_state = self._earlier_state, {}
         began, self._last_pass_at = self._last_pass_at, time.monotonic()
+        ops_seen = min(self._ops, self._last_ops)  # one burst, as after an epoch, does not count
+        self._last_ops, self._ops, self._data_ops = self._ops, 0, 0
         if not found or len(found) != len(roots):
             return None
-        taped = TapedPass(
-            found, grad_outputs, self.passes, self._last_pass_at - began, earlier_state
-        )
+        seconds = self._last_pass_at - began
+        taped = TapedPass(found, grad_outputs, self.passes, seconds, earlier_state, ops_seen)
         self.recent.append(taped)
         return taped
 
@@ -489,7 +511,8 @@ class Tape(TorchFunctionMode):
         No mode may be active.
         """
         calls = [call for call in calls_behind(taped.roots) if not call.released]
-        work = max(len(calls), sum(len(call.held) for call in calls) // HELD_PER_CALL)
+        glances = taped.ops_seen + sum(len(call.held) for call in calls)
+        work = max(len(calls), glances // GLANCES_PER_CALL)
         self.is_costly = work >= MANY_CALLS and work * CALL_SECONDS > COSTLY_SHARE * taped.seconds
         if taped.grad_outputs:
             taped.size = sum(seed.numel() * seed.element_size() for seed in taped.grad_outputs)
@@ -520,7 +543,7 @@ class Tape(TorchFunctionMode):
     def _keep_numbers(self, held: Held) -> None:
         """Hold a tensor's numbers alone: without its graph, its attributes or others' memory."""
         target = held.strong
-        held.strong = target.detach().clone() if _pins_more(target) else target.detach()
+        held.strong = target.detach().clone() if footprint.pins_more(target) else target.detach()
         if stack := self.written.get(target):
             self.written[held.strong] = stack
 
@@ -546,19 +569,6 @@ class Tape(TorchFunctionMode):
         earlier = {each.stack: each for each in self.recent if each.number <= self.passes - before}
         found = (earlier.get(stack) for stack in dict.fromkeys(each.stack for each in passes))
         return [each for each in found if each and each.is_intact]
-
-
-def _pins_more(tensor: Tensor) -> bool:
-    """Whether holding a tensor holds more than its own numbers.
-
-    That may be the rest of a large storage, the file descriptor of a DataLoader worker's batch, or
-    a buffer that the script is about to close.
-    """
-    if not readable(tensor) or tensor.layout is not torch.strided:
-        return False
-    storage = tensor.untyped_storage()
-    is_borrowed = tensor.is_cpu and (storage.is_shared() or not storage.resizable())
-    return is_borrowed or storage.nbytes() > 2 * tensor.nbytes
 
 
 def _is_stateless(module: nn.Module) -> bool:

@@ -25,6 +25,8 @@ from gradcli.trace.arguments import Kwargs, plain, tensors_in, with_dropped_argu
 from gradcli.trace.escapes import Escapes
 from gradcli.trace.probes import OperandState, Probes
 
+DATA_WEIGHT = 10  # toward the limit of a pass, of a value without a gradient
+
 
 class Tracer(TorchFunctionMode):
     """The torch function mode that makes a `Value` of each op's results."""
@@ -57,6 +59,7 @@ class Tracer(TorchFunctionMode):
         """Start a new pass. A probed one also looks at every value and gradient."""
         self.start = self.time + 1
         self.values: list[Value] = []
+        self._without_gradient = 0  # of those
         self.reads_older_graph = False
         self.escapes = Escapes()
         self.probes = (
@@ -67,7 +70,8 @@ class Tracer(TorchFunctionMode):
 
     @property
     def exhausted(self) -> bool:
-        return len(self.values) > self.limit
+        """Ops without a gradient, as in a rollout or a validation, are given less room."""
+        return max(len(self.values), DATA_WEIGHT * self._without_gradient) > self.limit
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None
@@ -240,6 +244,7 @@ class Tracer(TorchFunctionMode):
             elif source.requires_grad and not source.leaf:
                 self.reads_older_graph = True
         self.values.append(value)
+        self._without_gradient += not live
         return value
 
     def _bind(self, tensor: Tensor, value: Value) -> None:

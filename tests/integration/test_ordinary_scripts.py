@@ -44,6 +44,7 @@ def test_set_up_starts_no_thread_pool_that_a_forked_child_would_hang_on(write):
         before = len(os.listdir("/proc/self/task"))
         data = torch.from_numpy(numpy.full((2000, 100), numpy.nan, "float32"))[:, :50]
         model = nn.Linear(784, 256)
+        next(iter(torch.utils.data.DataLoader([torch.rand(50_000)], None)))
         print(len(os.listdir("/proc/self/task")) - before)
         """,
     )
@@ -102,6 +103,56 @@ def test_no_more_of_a_batch_is_kept_than_its_numbers(batch_of, is_scaled):
         assert all(each.expired() for each in storages)
 
 
+@pytest.mark.parametrize("held_by", ["batch", "closure", "loss"])
+def test_tensors_inside_other_objects_count_toward_the_budget(monkeypatch, held_by):
+    monkeypatch.setattr("gradcli.trace.tape.KEPT_BYTES", 1 << 20)
+
+    class Batch:
+        def __init__(self, x):
+            self.x = x
+
+    class Net(nn.Linear):
+        def forward(self, given):
+            return super().forward(given.x if isinstance(given, Batch) else given())
+
+    class Loss(nn.Module):
+        def forward(self, output):
+            return (output - self.target).square().mean()
+
+    model, storages = Net(8, 1), []
+    with api.record(model):
+        for _ in range(20):
+            large, small = torch.rand(10_000, 8), torch.rand(1, 8)
+            storages.append(StorageWeakRef(large.untyped_storage()))
+            given = {"batch": Batch(large), "closure": lambda x=large: x, "loss": Batch(small)}
+            loss = Loss()
+            loss.target = large if held_by == "loss" else 0
+            loss(model(given[held_by])).backward()
+        assert 1 < sum(not each.expired() for each in storages) <= 4
+
+
+def test_a_file_that_is_given_to_the_model_stays_open():
+    class Net(nn.Linear):
+        def forward(self, arrays):
+            return super().forward(torch.tensor(arrays["x"]))
+
+    numpy.savez("data.npz", x=numpy.ones((4, 8), "float32"))
+    with api.record(model := Net(8, 1)) as recording, numpy.load("data.npz") as arrays:
+        train(model, [arrays] * 4)
+    assert recording.report.source["steps"] == 4
+
+
+@pytest.mark.parametrize(("ops", "is_traced"), [(90, True), (110, False)])
+def test_a_long_rollout_is_not_traced(monkeypatch, ops, is_traced):
+    monkeypatch.setattr("gradcli.drive.training.MOST_OPS_IN_A_PASS", 1000)
+    model, x = nn.Linear(2, 1), torch.ones(2)
+    with api.record(model) as recording:
+        for _ in range(ops):
+            x = -x
+        model(x).backward()
+    assert any("no step was traced" in note for note in recording.report.skipped) != is_traced
+
+
 def test_a_mapped_buffer_can_be_closed_after_its_step():
     with api.record(model := nn.Linear(8, 1)) as recording:
         for _ in range(3):
@@ -121,7 +172,7 @@ def test_filling_a_data_set_does_not_read_it_for_each_row(monkeypatch, rows):
         for row in range(rows):
             data[row] = torch.nan if row == rows - 1 else 1
         train(model, [data[rows - 4 : rows]])
-    assert sum(read) < 1.1 * probes.DATA_BUDGET
+    assert sum(read) < 1.2 * probes.DATA_BUDGET
     (found,) = recording.report.findings
     assert "already holds" in found.notes[0]
 
@@ -151,6 +202,8 @@ def test_a_batch_of_the_scripts_own_mapping_is_left_as_it_is():
 
 
 def test_only_a_large_container_without_tensors_is_kept_uncopied():
+    graph = {"x": torch.ones(1), "edges": [[node] for node in range(pytree.BULK)]}
+    assert pytree.mapped(torch.neg, graph)["edges"] is graph["edges"]
     assert pytree.is_plain_bulk({node: [node + 1] for node in range(pytree.BULK)})
     assert not pytree.is_plain_bulk(list(range(pytree.BULK // 2)))
     assert not pytree.is_plain_bulk([torch.ones(1), *range(pytree.BULK)])
