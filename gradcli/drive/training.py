@@ -302,12 +302,9 @@ class Training:
             if self.timeline.end and not (self._saved.code or self.timeline.distributed):
                 notes.append("no step was saved, since none had a NaN, an Inf or a spike")
         steps = self.timeline.step_count
-        if self.timeline.end and (
-            late := [each for each in self.schedule.asked if each and each[0] >= steps]
-        ):
-            notes.append(
-                f"step {late[0][0]} was not traced, since the run had {count(steps, 'step')}"
-            )
+        late = [each[0] for each in self.schedule.asked if each and each[0] >= steps > 0]
+        if late and self.timeline.end and not self._digesting:
+            notes.append(f"step {late[0]} was not traced, since the run had {count(steps, 'step')}")
         if self.meter.measurer.taken.any_unmeasured:
             notes.append(
                 "some gradients were not measured: a hook takes them out of `.grad`, and sums "
