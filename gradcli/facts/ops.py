@@ -52,6 +52,13 @@ RANDOM = _names(
     "multinomial normal normal_ uniform_ random_ exponential_ poisson gumbel_softmax"
 )
 
+
+PARTIAL_WRITES = _names(
+    "setitem put index_put index_add index_copy index_fill index_reduce scatter scatter_add "
+    "scatter_reduce"
+)
+"""These may write only a few elements of their first operand, however large it is."""
+
 UNINITIALISED = _names("empty empty_like empty_strided new_empty")
 
 DROP_ARGUMENTS = _names("l1_loss chain_matmul dim_order")

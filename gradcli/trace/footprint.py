@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import gc
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,23 +22,13 @@ MOST_OBJECTS = 300  # that are looked at, behind one
 UNSEEN_BYTES = 4 << 20  # that the rest is taken to hold
 
 
-def pins_more(tensor: Tensor) -> bool:
-    """Whether holding a tensor holds more than its own numbers.
-
-    That may be the rest of a large storage, the file descriptor of a DataLoader worker's batch, or
-    a buffer that the script is about to close.
-    """
-    if not readable(tensor) or tensor.layout is not torch.strided:
-        return False
-    storage = tensor.untyped_storage()
-    is_borrowed = tensor.is_cpu and (storage.is_shared() or not storage.resizable())
-    return is_borrowed or storage.nbytes() > 2 * tensor.nbytes
+def can_be_kept(tensor: Tensor) -> bool:
+    """Whether a tensor can be held after its pass, as it is or as a copy."""
+    return _size(tensor) <= LARGEST_COPY or not _pins_more(tensor)
 
 
-def of_tensor(tensor: Tensor) -> int:
-    """In bytes. One that pins more is copied, unless it is too large to copy in every step."""
-    size = tensor.numel() * tensor.element_size()
-    return TOO_MUCH if size > LARGEST_COPY and pins_more(tensor) else size
+def is_to_be_copied(tensor: Tensor) -> bool:
+    return _size(tensor) <= LARGEST_COPY and _pins_more(tensor)
 
 
 def without_base(part: Any) -> Any:
@@ -44,28 +37,81 @@ def without_base(part: Any) -> Any:
     return part.copy() if is_view and part.nbytes <= LARGEST_COPY else part
 
 
-def of_object(root: Any) -> int:
-    """In bytes, for one that is kept as it is, such as a batch of the script's own class."""
-    found, size = {id(root): root}, 0
-    pending = [root]
-    with private.unobserved():
-        while pending and len(found) <= MOST_OBJECTS:
-            each = pending.pop()
-            if issubclass(type(each), Tensor):
-                size += TOO_MUCH if pins_more(each) else of_tensor(each)
-            elif issubclass(type(each), numpy.ndarray):
-                size += each.nbytes if each.base is None else TOO_MUCH
-            else:
-                fresh = {id(part): part for part in _parts(each) if id(part) not in found}
-                found |= fresh
-                pending += fresh.values()
-    return size + UNSEEN_BYTES * bool(pending)
+class Objects:
+    """Weighs what is kept as it is, such as a batch of the script's own class.
+
+    An object or a storage that the last pass had too, such as a config or a data set, adds nothing.
+    """
+
+    def __init__(self) -> None:
+        self._last_pass: set[int] = set()
+        self._this_pass: set[int] = set()
+
+    def next_pass(self) -> None:
+        self._last_pass, self._this_pass = self._this_pass, set()
+
+    def _is_new(self, address: int) -> bool:
+        """Only the last pass counts, since an address that is freed comes back for another."""
+        if len(self._this_pass) < MOST_OBJECTS:
+            self._this_pass.add(address)
+        return address not in self._last_pass
+
+    def weigh(self, root: Any) -> int:
+        """In bytes."""
+        if not self._is_new(id(root)):
+            return 0
+        found, pending, size = {id(root): root}, [root], 0
+        with private.unobserved():
+            while pending and len(found) <= MOST_OBJECTS:
+                each = pending.pop()
+                if issubclass(type(each), Tensor):
+                    size += self._weigh_tensor(each)
+                elif issubclass(type(each), numpy.ndarray):
+                    size += each.nbytes if each.base is None else TOO_MUCH
+                else:
+                    fresh = {id(part): part for part in _parts(each) if id(part) not in found}
+                    found |= fresh
+                    pending += fresh.values()
+        return size + UNSEEN_BYTES * bool(pending)
+
+    def _weigh_tensor(self, tensor: Tensor) -> int:
+        if not _is_plain(tensor):
+            return _size(tensor)
+        if _is_borrowed(tensor):
+            return TOO_MUCH
+        storage = tensor.untyped_storage()
+        return storage.nbytes() if self._is_new(storage.data_ptr()) else 0
 
 
-def _parts(holder: Any) -> list[Any]:
+def _parts(holder: Any) -> Iterable[Any]:
     """What an object refers to, without what would outlive it anyway. None of its code runs."""
-    if issubclass(type(holder), type | ModuleType | nn.Module):
+    kind = type(holder)
+    if issubclass(kind, type | ModuleType | nn.Module):
         return []
-    if type(holder) is FunctionType:
+    if kind is FunctionType:
         return [holder.__closure__, holder.__defaults__]
-    return gc.get_referents(holder)[: MOST_OBJECTS + 1]
+    if kind is dict:
+        return islice(holder.values(), MOST_OBJECTS + 1)
+    is_collection = kind in (list, tuple, set, frozenset, deque)
+    return islice(holder if is_collection else gc.get_referents(holder), MOST_OBJECTS + 1)
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return readable(tensor) and tensor.layout is torch.strided
+
+
+def _is_borrowed(tensor: Tensor) -> bool:
+    """Its memory holds a DataLoader worker's file descriptor, or is a buffer that may be closed."""
+    storage = tensor.untyped_storage()
+    return tensor.is_cpu and (storage.is_shared() or not storage.resizable())
+
+
+def _pins_more(tensor: Tensor) -> bool:
+    """Whether holding a tensor holds more than its own numbers."""
+    if not _is_plain(tensor):
+        return False
+    return _is_borrowed(tensor) or tensor.untyped_storage().nbytes() > 2 * tensor.nbytes

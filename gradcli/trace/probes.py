@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -146,8 +146,14 @@ class Probes:
             if value.time >= start and not value.op:
                 self.follow(value, tensor)
 
-    def made(self, value: Value, tensor: Tensor) -> None:
-        self._look(value, tensor, is_computed=bool(value.sources) and value.memory is None)
+    def read_whole(self, operands: Iterable[tuple[Value, Tensor]], results: list[Value]) -> None:
+        """An op that computes its results has just read these operands, so a probe can too."""
+        for value, tensor in operands:
+            if value.unread and any(value in each.sources and not each.memory for each in results):
+                self._look(value, tensor, is_computed=True)
+
+    def made(self, value: Value, tensor: Tensor, is_computed: bool) -> None:
+        self._look(value, tensor, is_computed)
         self.elements += value.size
         for frame in callsites.torch_frames():
             if frame.f_code is private.MODULE_CALL:

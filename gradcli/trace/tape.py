@@ -12,7 +12,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -40,14 +40,15 @@ KEPT_PASSES = 128
 CALL_BYTES, RANDOM_STATE_BYTES = 1 << 10, 1 << 15  # about what each takes in Python objects
 LARGEST_DATA = 1 << 24  # elements; more is a data set, which is not kept alive
 DEEPEST_DATA = 16  # ops in a row; a longer chain is a running total
-MOST_DATA_OPS = 64  # that become entries between two backward passes
+MOST_DATA_OPS = 16  # in one pass, of a line whose results no pass has needed, as in an EMA
 OLDEST = 4  # backward passes that an entry outlasts
 QUIET_CALLS = 3  # after so many without a random number, a module's random state is not kept
 MOST_WRITES = 20  # lines
 MANY_CALLS = 100  # in one pass; the tape is costly if they take more than a share of its time
 CALL_SECONDS, COSTLY_SHARE = 25e-6, 0.1
-GLANCES_PER_CALL = 4  # so many arguments, or ops that make no entry, take as long as one call
+HELD_PER_CALL = 4  # so many tensors among the arguments take as long as one more call
 SELECTS = ops.LOOKUPS | ops.JOINS | ops.RESHAPES | ops.KEEPS_NUMBERS | ops.COPIES
+Line = tuple[str, int]
 _HELD_WHOLE = (Tensor, nn.Module)
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 
@@ -114,7 +115,6 @@ class TapedPass:
     number: int = 0  # counts all backward passes
     seconds: float = 0.0  # since the one before
     earlier_state: dict[int, Any] = field(default_factory=dict)  # see `Tape.state_of`
-    ops_seen: int = 0  # outside any module, whether or not the loss needs them
     size: int = 0  # the bytes that it keeps alive
 
     @property
@@ -198,8 +198,9 @@ class Tape(TorchFunctionMode):
         self._quiet: dict[tuple[int, bool], int] = {}
         self._earlier_state: dict[int, Any] = {}
         self._order = 0
-        self._ops = self._data_ops = 0  # outside any module, since the last backward pass
-        self._last_ops = 0
+        self._objects = footprint.Objects()
+        self._data_ops: Counter[Line] = Counter()  # since the last backward pass
+        self._feeding_lines: set[Line] = set()  # whose entries some pass has needed
         self._last_pass_at = time.monotonic()
         self._thread = threading.get_ident()
 
@@ -324,7 +325,6 @@ class Tape(TorchFunctionMode):
             kwargs = with_dropped_arguments(func, args, kwargs)
         if op.ignored or self.inside:
             return func(*args, **kwargs)
-        self._ops += 1
         writes = op.writes and bool(args) and isinstance(args[0], Tensor)
         call = random = None
         try:
@@ -397,12 +397,11 @@ class Tape(TorchFunctionMode):
             return
         live = not private.is_leaf(results[0])
         if not live:
-            has_room = self._data_ops < MOST_DATA_OPS
-            if op.draws or not (has_room and self._computes_data(op.name, args, results[0])):
+            is_data = not op.draws and self._computes_data(op.name, args, results[0])
+            if not (is_data and self._may_feed_a_pass()):
                 return
-            self._data_ops += 1
         call = self._call(func, args, kwargs)
-        if call is None or not (live or (call.depth <= DEEPEST_DATA and call.size <= KEPT_BYTES)):
+        if call is None or not (live or call.depth <= DEEPEST_DATA):
             return
         call.random = random
         for index, tensor in enumerate(results_of(output)):
@@ -423,11 +422,18 @@ class Tape(TorchFunctionMode):
             and not any(t.requires_grad or t.numel() > LARGEST_DATA for t in operands)
         )
 
+    def _may_feed_a_pass(self) -> bool:
+        """Whether the running op on data is worth an entry, going by its line."""
+        frame = callsites.caller()
+        line = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+        self._data_ops[line] += 1
+        return self._data_ops[line] <= MOST_DATA_OPS or line in self._feeding_lines
+
     def _count_data(self, result: Tensor, call: TapeEntry) -> None:
         """A metric that is kept must not keep its operands, so the oldest entries give way."""
         with private.unobserved():
             for held in call.held:
-                if held.is_data and footprint.pins_more(held.strong):
+                if held.is_data and footprint.is_to_be_copied(held.strong):
                     self._keep_numbers(held)
         size = sum(each.size for each in calls_behind([Result(call, 0)])) + CALL_BYTES
         self._data.append((id(result), call.order, size))
@@ -467,7 +473,7 @@ class Tape(TorchFunctionMode):
         def kept_whole(part: Any) -> Any:
             if type(part) not in _PLAIN:
                 part = footprint.without_base(part)
-                call.size += footprint.of_object(part)
+                call.size += self._objects.weigh(part)
             return part
 
         return pytree.mapped(partial(self._noted, call), item, other=kept_whole)
@@ -475,9 +481,9 @@ class Tape(TorchFunctionMode):
     def _hold(self, call: TapeEntry, target: Any) -> Held:
         is_data = isinstance(target, Tensor) and not isinstance(target, nn.Parameter)
         if is_data:
-            call.size += footprint.of_tensor(target)
+            call.size += target.numel() * target.element_size()
         elif isinstance(target, nn.Module) and _is_stateless(target):
-            call.size += footprint.of_object(vars(target))
+            call.size += self._objects.weigh(vars(target))
         call.held.append(Held(target, is_data))
         return call.held[-1]
 
@@ -496,12 +502,12 @@ class Tape(TorchFunctionMode):
                     self._made.pop(key, None)
         earlier_state, self._earlier_state = self._earlier_state, {}
         began, self._last_pass_at = self._last_pass_at, time.monotonic()
-        ops_seen = min(self._ops, self._last_ops)  # one burst, as after an epoch, does not count
-        self._last_ops, self._ops, self._data_ops = self._ops, 0, 0
+        self._data_ops.clear()
+        self._objects.next_pass()
         if not found or len(found) != len(roots):
             return None
         seconds = self._last_pass_at - began
-        taped = TapedPass(found, grad_outputs, self.passes, seconds, earlier_state, ops_seen)
+        taped = TapedPass(found, grad_outputs, self.passes, seconds, earlier_state)
         self.recent.append(taped)
         return taped
 
@@ -511,12 +517,15 @@ class Tape(TorchFunctionMode):
         No mode may be active.
         """
         calls = [call for call in calls_behind(taped.roots) if not call.released]
-        glances = taped.ops_seen + sum(len(call.held) for call in calls)
-        work = max(len(calls), glances // GLANCES_PER_CALL)
+        self._feeding_lines.update(call.stack[0][:2] for call in calls if call.stack)
+        held_data = [held.strong for call in calls for held in call.held if held.is_data]
+        work = max(len(calls), len(held_data) // HELD_PER_CALL)
         self.is_costly = work >= MANY_CALLS and work * CALL_SECONDS > COSTLY_SHARE * taped.seconds
         if taped.grad_outputs:
             taped.size = sum(seed.numel() * seed.element_size() for seed in taped.grad_outputs)
             taped.grad_outputs = [seed.detach() for seed in taped.grad_outputs]
+        if not all(map(footprint.can_be_kept, held_data)):
+            taped.size += footprint.TOO_MUCH
         for call in calls:
             taped.size += call.size + (RANDOM_STATE_BYTES if call.random else CALL_BYTES)
         for call in calls:
@@ -543,7 +552,9 @@ class Tape(TorchFunctionMode):
     def _keep_numbers(self, held: Held) -> None:
         """Hold a tensor's numbers alone: without its graph, its attributes or others' memory."""
         target = held.strong
-        held.strong = target.detach().clone() if footprint.pins_more(target) else target.detach()
+        held.strong = (
+            target.detach().clone() if footprint.is_to_be_copied(target) else target.detach()
+        )
         if stack := self.written.get(target):
             self.written[held.strong] = stack
 

@@ -25,8 +25,6 @@ from gradcli.trace.arguments import Kwargs, plain, tensors_in, with_dropped_argu
 from gradcli.trace.escapes import Escapes
 from gradcli.trace.probes import OperandState, Probes
 
-DATA_WEIGHT = 10  # toward the limit of a pass, of a value without a gradient
-
 
 class Tracer(TorchFunctionMode):
     """The torch function mode that makes a `Value` of each op's results."""
@@ -59,7 +57,6 @@ class Tracer(TorchFunctionMode):
         """Start a new pass. A probed one also looks at every value and gradient."""
         self.start = self.time + 1
         self.values: list[Value] = []
-        self._without_gradient = 0  # of those
         self.reads_older_graph = False
         self.escapes = Escapes()
         self.probes = (
@@ -70,8 +67,7 @@ class Tracer(TorchFunctionMode):
 
     @property
     def exhausted(self) -> bool:
-        """Ops without a gradient, as in a rollout or a validation, are given less room."""
-        return max(len(self.values), DATA_WEIGHT * self._without_gradient) > self.limit
+        return len(self.values) > self.limit
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None
@@ -153,6 +149,7 @@ class Tracer(TorchFunctionMode):
         stack = self._here()
         first = len(self.values)
         earlier = dict(zip(map(id, operands), sources)) if written else {}
+        operand_values = zip(sources, operands)
         if name in ops.SHAPE_FROM_FIRST:
             sources = sources[1:]
         elif name in ops.SHAPE_FROM_REST:
@@ -168,6 +165,8 @@ class Tracer(TorchFunctionMode):
             if id(tensor) not in map(id, operands):  # as `.to()` may return
                 self.produce(name, tensor, sources, stack)
 
+        if self.probes and not written and name.strip("_") not in ops.LOOKUPS:
+            self.probes.read_whole(operand_values, self.values[first:])
         if name == "__deepcopy__":  # its memo holds all that has been copied
             args = args[:1]
         if kwargs or len(args) != len(operands):
@@ -218,7 +217,7 @@ class Tracer(TorchFunctionMode):
             self._classify(value, tensor)
         if sources and (op in ops.ALIASES or base is not None):
             self._share_memory(value, tensor, sources[0])
-        self._bind(tensor, value)
+        self._bind(tensor, value, is_computed=bool(sources) and value.memory is None)
         return value
 
     def note_write(self, tensor: Tensor, op: str, stack: Stack) -> Memory:
@@ -244,13 +243,13 @@ class Tracer(TorchFunctionMode):
             elif source.requires_grad and not source.leaf:
                 self.reads_older_graph = True
         self.values.append(value)
-        self._without_gradient += not live
         return value
 
-    def _bind(self, tensor: Tensor, value: Value) -> None:
+    def _bind(self, tensor: Tensor, value: Value, is_computed: bool) -> None:
+        """`is_computed` says that the op has written every element of the tensor."""
         self.known[tensor] = value
         if self.probes:
-            self.probes.made(value, tensor)
+            self.probes.made(value, tensor, is_computed)
         for listener in self.on_value:
             listener(value, tensor)
 
@@ -356,7 +355,7 @@ class Tracer(TorchFunctionMode):
             memory.contents = self._new("data", stack, others, False, new.shape)
             self._classify(memory.contents, tensor)
             new.time = memory.contents.time
-        self._bind(tensor, new)
+        self._bind(tensor, new, is_computed=op.strip("_") not in ops.PARTIAL_WRITES)
 
     def _absorb(self, tensor: Tensor, value: Value, write: Value) -> Value:
         """Another view has written to this tensor's memory since it was last read."""

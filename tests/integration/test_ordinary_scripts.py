@@ -142,15 +142,36 @@ def test_a_file_that_is_given_to_the_model_stays_open():
     assert recording.report.source["steps"] == 4
 
 
-@pytest.mark.parametrize(("ops", "is_traced"), [(90, True), (110, False)])
-def test_a_long_rollout_is_not_traced(monkeypatch, ops, is_traced):
-    monkeypatch.setattr("gradcli.drive.training.MOST_OPS_IN_A_PASS", 1000)
-    model, x = nn.Linear(2, 1), torch.ones(2)
-    with api.record(model) as recording:
-        for _ in range(ops):
-            x = -x
-        model(x).backward()
-    assert any("no step was traced" in note for note in recording.report.skipped) != is_traced
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_large_data_is_read_where_an_op_goes_over_all_of_it(monkeypatch, is_in_place):
+    monkeypatch.setattr(probes, "DATA_BUDGET", 0)
+    array = numpy.ones((256, 256), "float32")
+    array[3, 0] = 1 if is_in_place else numpy.nan
+    with api.record(model := nn.Linear(256, 1)) as recording:
+        data = torch.from_numpy(array)
+        if is_in_place:
+            data /= torch.zeros(256)
+            data.add_(1)
+        train(model, [data])
+    (found,) = recording.report.findings
+    expected = "division by 0" if is_in_place else "NaN in 1 of 65,536"
+    assert expected in " ".join(found.notes)
+
+
+@pytest.mark.parametrize("rows", [4, 100_000])
+def test_a_late_nan_from_an_op_on_numpy_data_gets_its_line(monkeypatch, rows):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 4)
+
+    def batches():
+        for step in range(9):
+            data = torch.from_numpy(numpy.full((rows, 8), -1 if step == 8 else 2, "float32"))
+            for _ in range(100):
+                data[:1].mean()
+            yield data.log()
+
+    with api.record(model := nn.Linear(8, 1)) as recording:
+        train(model, batches())
+    assert "data.log()" in recording.report.findings[0].location.source
 
 
 def test_a_mapped_buffer_can_be_closed_after_its_step():

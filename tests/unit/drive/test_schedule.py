@@ -84,22 +84,6 @@ def test_the_tape_rests_in_a_loop_of_many_calls(monkeypatch, calls, rests):
         assert nn.Module._call_impl is not unpatched
 
 
-@pytest.mark.parametrize(("busy_steps", "rests"), [([6], False), ([5, 6], True)])
-def test_the_tape_rests_for_other_ops_only_if_they_recur(monkeypatch, busy_steps, rests):
-    monkeypatch.setattr(schedule, "MOST_TRACED", 3)
-    monkeypatch.setattr("gradcli.trace.tape.COSTLY_SHARE", 0.0)
-    model, average, unpatched = nn.Linear(2, 1), torch.ones(2), nn.Module._call_impl
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    with api.record(model):
-        for step in range(7):
-            for _ in range(500 if step in busy_steps else 0):
-                average = -average
-            optimizer.zero_grad()
-            model(torch.ones(2)).backward()
-            optimizer.step()
-        assert (nn.Module._call_impl is unpatched) == rests
-
-
 @pytest.mark.parametrize("steps", [1, 8])
 def test_a_deepcopy_does_not_walk_its_memo(monkeypatch, steps):
     class Memo(dict):

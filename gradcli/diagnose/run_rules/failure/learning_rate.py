@@ -130,9 +130,12 @@ def harmful_rate(timeline: Timeline, verdict: Assessment, died: bool) -> Cause |
     first, peak, trend = losses[0], max(early), verdict.trend
     usual = max(first, statistics.median(late))
     jumped = peak > thresholds.LOSS_JUMP * usual and peak > thresholds.LOSS_RISE * max(late)
-    stays_high = trend and trend.mean("loss") > thresholds.LOSS_RISE * max(
-        trend.early[0].loss, trend.mean("constant")
-    )
+    spike = timeline.spikes.main
+    has_later_cause = spike is not None and spike.step > points[len(early)].step
+    stays_high = False
+    if trend and not has_later_cause:
+        level = max(trend.early[0].loss, trend.mean("constant"))
+        stays_high = trend.mean("loss") > thresholds.LOSS_RISE * level
     killed = peak > thresholds.SLIGHT_LOSS_RISE * first and (
         died or _dead_share(timeline.forward.last) > thresholds.WHOLE_LAYER
     )
