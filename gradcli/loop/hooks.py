@@ -96,6 +96,9 @@ class LoopHooks:
             for owner, name, handler in self._functions():
                 dispatcher.patch(owner, name, handler)
             self._patch_overridable()
+            if not private.SHOWS_UNPACK_HOOKS:
+                private.note_end_of_hooks()  # there may have been some before
+                dispatcher.patch(torch.autograd.graph.saved_tensors_hooks, "__exit__", _hooks_end)
             before, after = map(
                 dispatcher.hook, (self._updates.before_step, self._updates.after_step)
             )
@@ -134,3 +137,8 @@ class LoopHooks:
         self.dispatcher.forked()
         self.recorder.switch(False)
         self.tape.stop()
+
+
+def _hooks_end(original: Any, /, *args: Any) -> Any:
+    private.note_end_of_hooks()
+    return original(*args)

@@ -22,6 +22,7 @@ PATCHES: dict[str, dict[str, str]] = {
         "DistributedDataParallel.__init__": "for the weights that it keeps alike",
         "DistributedDataParallel._post_forward": "to see whether a pass will be averaged",
         "_BaseDataLoaderIter.__next__": "to see batches, and to keep loading off the tape",
+        "saved_tensors_hooks.__exit__": "in older releases of torch, to run no unpack hook",
         "Module.train": "for the line that sets a mode",
         "set_grad_enabled.__init__": "for the line that left gradients off",
         "torch.compile": "to keep the tracer out of compiled code",

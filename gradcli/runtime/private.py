@@ -310,15 +310,31 @@ def saved_tensors(node: Any) -> Iterator[Tensor]:
             yield from (t for t in (held if isinstance(held, tuple) else [held]) if t is not None)
 
 
+SHOWS_UNPACK_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+_hooked_below = 0  # without that, any node with a lower number may have been made under such hooks
+
+
+def note_end_of_hooks() -> None:
+    """A block of `saved_tensors_hooks`, as of a checkpoint, has just ended."""
+    global _hooked_below
+    _hooked_below = max(_hooked_below, torch._C._autograd._get_sequence_nr())
+
+
 def saved(node: Any, name: str) -> Any:
     """One thing that a node has saved. None if that is gone, or if reading it would run a hook."""
     try:
         raw = getattr(node, f"_raw_saved_{name}", None)
-        if raw is not None and getattr(raw, "unpack_hook", True) is not None:
+        if raw is not None and _may_be_hooked(node, raw):
             return None
         return getattr(node, f"_saved_{name}")
     except RuntimeError:
         return None
+
+
+def _may_be_hooked(node: Any, raw: Any) -> bool:
+    if SHOWS_UNPACK_HOOKS:
+        return getattr(raw, "unpack_hook", True) is not None
+    return node_number(node) < _hooked_below or saved_tensors_are_hooked()
 
 
 def signed(number: int) -> int:

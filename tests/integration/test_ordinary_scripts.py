@@ -278,3 +278,40 @@ def test_passes_that_are_cleared_without_an_update_add_no_loss(monkeypatch):
                 optimizer.step()
     assert recording.report.steps[-1].loss == pytest.approx(loss.item())
     assert "no optimizer step followed the last 20 backward passes" in recording.report.skipped
+
+
+@pytest.mark.parametrize(("loss_is_hooked", "verdict"), [(False, "learned"), (True, "unknown")])
+def test_no_unpack_hook_runs_more_often_than_under_python(monkeypatch, loss_is_hooked, verdict):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 4)
+
+    def unpacked():
+        torch.manual_seed(0)
+        model, calls = nn.Linear(4, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x in torch.randn(30, 16, 4):
+            with torch.autograd.graph.saved_tensors_hooks(
+                torch.detach, lambda tensor: calls.append(1) or tensor
+            ):
+                loss = nn.functional.mse_loss(output := model(x), x[:, :1])
+            optimizer.zero_grad()
+            (loss if loss_is_hooked else nn.functional.mse_loss(output, x[:, :1])).backward()
+            optimizer.step()
+        return len(calls)
+
+    with api.record() as recording:
+        watched = unpacked()
+    assert (watched, recording.report.learning.verdict) == (unpacked(), verdict)
+
+
+def test_the_rate_is_not_blamed_for_what_a_late_outlier_does():
+    torch.manual_seed(0)
+    data, labels = torch.randn(4800, 8), torch.randn(4800, 1)
+    data[32 * 120] = 1 + 3e-4 * torch.randn(8)
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    with api.record(model) as recording:
+        for x, y in zip(data.split(32), labels.split(32)):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x / x.std(1, keepdim=True)), y).backward()
+            optimizer.step()
+    assert "learning-rate" not in [found.code for found in recording.report.findings]

@@ -507,10 +507,13 @@ distributed.destroy_process_group()
 
 @pytest.mark.parametrize("kind", ["pipeline", "tensor", "by hand"])
 def test_the_norm_of_several_ranks_is_that_of_the_whole_update(write, kind):
+    if kind == "pipeline" and torch.__version__ < "2.7":
+        pytest.skip("this schedule hangs on gloo, also without gradcli")
     write("train.py", RANKS.format(kind=kind))
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     command = f"{launcher} -m gradcli run --fail-on warning --out r.json train.py"
-    result = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
+    words = [sys.executable, *command.split()]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=180)
     report, true = json.loads(Path("r.json").read_text()), json.loads(result.stdout)
     assert (result.returncode, report["findings"]) == (0, [])
     assert [point["grad_norm"] for point in report["curve"]] == pytest.approx(true, rel=1e-4)
