@@ -23,7 +23,8 @@ from gradcli.experiment.sandbox import Sandbox
 from gradcli.experiment.step import CapturedStep, Capturer, LiveStep
 from gradcli.facts import events
 from gradcli.facts.trace import Trace
-from gradcli.trace.tape import Tape, TapedPass
+from gradcli.trace.entries import TapedPass
+from gradcli.trace.tape import Tape
 
 MOST_NON_FINITE = 8  # steps that are captured in one run
 REFERENCE_STEPS = 5  # after a spike, in which to look for an ordinary pass if none was kept

@@ -9,7 +9,7 @@ from gradcli.errors import GradcliError
 from gradcli.experiment.run import NotReplayable
 from gradcli.experiment.step import CapturedStep, StepLabels
 from gradcli.facts.stacks import shown_path
-from gradcli.trace.tape import TapedPass
+from gradcli.trace.entries import TapedPass
 
 MOST_LISTED = 3
 

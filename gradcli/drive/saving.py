@@ -32,8 +32,8 @@ from gradcli.load.step_paths import make_relative
 from gradcli.report import fault
 from gradcli.report.disk import replaced_by
 from gradcli.runtime import callsites, private
+from gradcli.trace.entries import Result, TapeEntry, calls_behind
 from gradcli.trace.playback import modules_of
-from gradcli.trace.tape import Result, TapeEntry, calls_behind
 
 MOST_ITEMS = 100_000  # in one list or dictionary
 DEEPEST = 3  # objects other than modules, one inside the other, so that no whole trainer is saved

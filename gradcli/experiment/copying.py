@@ -36,7 +36,7 @@ import numpy
 from torch import Tensor, nn
 
 from gradcli.runtime import callsites, private
-from gradcli.trace.tape import Held, Result, TapeEntry
+from gradcli.trace.entries import Held, Result, TapeEntry
 
 MAX_DEPTH = 8  # helper objects and functions, one inside the other; modules do not count
 MAX_ITEMS = 100_000  # a longer container is a data set, which is shared

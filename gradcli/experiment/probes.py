@@ -17,8 +17,8 @@ from gradcli.experiment.changes import eagerly
 from gradcli.experiment.step import LiveStep
 from gradcli.facts.probes import OneBatchTrial, RateTrial
 from gradcli.runtime import private, pytree
+from gradcli.trace.entries import TapedPass, TapeEntry, calls_behind
 from gradcli.trace.playback import Arguments, play
-from gradcli.trace.tape import TapedPass, TapeEntry, calls_behind
 
 ONE_BATCH_RATES = (1e-3, 1e-2)  # of Adam
 FITTED = 0.02  # of the first loss, at which training on one batch stops

@@ -15,9 +15,9 @@ from gradcli.experiment.step import LiveStep
 from gradcli.facts.trace import Trace
 from gradcli.runtime import inventory, private, pytree
 from gradcli.runtime.inventory import NamedTensor
+from gradcli.trace.entries import TapedPass, calls_behind
 from gradcli.trace.playback import play
 from gradcli.trace.recorder import Recorder
-from gradcli.trace.tape import TapedPass, calls_behind
 
 
 @contextmanager

@@ -19,8 +19,8 @@ from gradcli.facts.stacks import Stack
 from gradcli.runtime import callsites, private
 from gradcli.runtime.contents import readable
 from gradcli.runtime.identity import Reference
+from gradcli.trace.entries import Result, TapedPass, TapeEntry, calls_behind
 from gradcli.trace.playback import left_in_modules, modules_of
-from gradcli.trace.tape import Result, TapedPass, TapeEntry, calls_behind
 
 BUDGET_BYTES = 1 << 30  # of main memory, for all the captured steps of a run together
 LEAST_SECONDS = 20  # that a replay may take

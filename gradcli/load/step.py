@@ -30,8 +30,8 @@ from gradcli.report.disk import read_text, require_file
 from gradcli.runtime import callsites, private, pytree
 from gradcli.runtime.randomness import RandomState
 from gradcli.spec.model import Spec
+from gradcli.trace.entries import Result, TapeEntry
 from gradcli.trace.playback import play
-from gradcli.trace.tape import Result, TapeEntry
 
 MAIN = ("__main__", "__mp_main__")
 OPS = [("torch", each) for each in ("", "Tensor.", "nn.functional.", "autograd.", "special.")]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradcli.loop.loss_scale import OwnScale
 from gradcli.runtime import private
-from gradcli.trace.tape import TapedPass
+from gradcli.trace.entries import TapedPass
 
 
 @dataclass

@@ -18,7 +18,7 @@ from gradcli.report.names import joined
 from gradcli.runtime import private, pytree
 from gradcli.runtime.contents import readable
 from gradcli.runtime.randomness import RandomState
-from gradcli.trace.tape import TapedPass, calls_behind
+from gradcli.trace.entries import TapedPass, calls_behind
 
 K = TypeVar("K", bound=Hashable)
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from gradcli.runtime import private, pytree
 from gradcli.runtime.boundary import as_if_from
-from gradcli.trace.tape import LARGEST_DATA, Held, Result, TapeEntry, calls_behind, results_of
+from gradcli.trace.entries import Held, Result, TapeEntry, calls_behind
+from gradcli.trace.tape import LARGEST_DATA, results_of
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 

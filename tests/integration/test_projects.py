@@ -306,7 +306,15 @@ def test_a_periodic_save_is_not_complete_and_a_closed_stderr_is_no_crash(
     gradcli, write, monkeypatch
 ):
     monkeypatch.setattr(sys, "stderr", open(2, "w", closefd=False))  # noqa: SIM115
-    write("train.py", LOOP.format(steps=2, end="print(open('r.json').read()); sys.stderr.close()"))
+    end = """
+import time
+deadline = time.monotonic() + 30
+while not os.path.exists("r.json") and time.monotonic() < deadline:  # a thread writes it
+    time.sleep(0.05)
+print(open("r.json").read())
+sys.stderr.close()
+"""
+    write("train.py", LOOP.format(steps=2, end=end))
     result = gradcli("run --out r.json train.py")
     assert result.status == 0 and not result.json["complete"] and "passed" in result.err
 
