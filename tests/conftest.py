@@ -2,21 +2,25 @@ import gc
 import json
 import math
 import os
+import pickle
+import random
 import sys
 import textwrap
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy
 import pytest
 import typer
 from hypothesis import settings
 
 from gradcli.cli.process import main
+from gradcli.launch.supervisor import Supervisor
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=150)
 typer.main.get_command = cache(typer.main.get_command)  # or it is rebuilt for thousands of calls
 
 
@@ -24,6 +28,17 @@ def pytest_addoption(parser):
     parser.addoption("--store", action="store_true", help="write the cases' reports anew")
     parser.addoption("--simulate", action="store_true", help="run tests/device on a simulated one")
     parser.addoption("--all-cases", action="store_true", help="run every case on the device")
+    parser.addoption("--thorough", action="store_true", help="add slow variants and more examples")
+
+
+def pytest_configure(config):
+    settings.load_profile("thorough" if config.getoption("--thorough") else "seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @dataclass
@@ -74,6 +89,18 @@ def gradcli(capfd):
         return Result(status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Each run of `diff --run` takes place in this process, which has imported torch already."""
+
+    def call(words, **options):
+        random.seed()
+        numpy.random.seed()
+        return Supervisor(pickle.loads(Path(words[-1]).read_bytes())).run(owns_process=False)
+
+    monkeypatch.setattr("gradcli.launch.run_pair.subprocess.call", call)
 
 
 @pytest.fixture

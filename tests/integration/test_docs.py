@@ -97,7 +97,7 @@ def check_command(gradcli, words, shown):
     [page for page in PAGES if any(commands(*block) for block in code_blocks(page))],
     ids=lambda page: page.name,
 )
-def test_every_command_runs_and_prints_what_is_shown(gradcli, page, monkeypatch):
+def test_every_command_runs_and_prints_what_is_shown(gradcli, page, monkeypatch, in_process):
     shutil.copytree(ROOT / "configs", "configs")
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -110,7 +110,10 @@ def saved():
     return json.loads(Path("r.json").read_text())
 
 
-@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=settings().max_examples // 8,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(
     kinds=st.lists(st.sampled_from(list(HIDDEN_STATE)), min_size=3, max_size=9, unique=True),
     fault=st.sampled_from(["1e4", "torch.nan"]),

@@ -213,6 +213,7 @@ def test_a_loss_that_needs_a_package_says_so(gradcli, monkeypatch):
     assert "the model's own loss was not used: Its matcher requires scipy" in report["skipped"]
 
 
+@pytest.mark.thorough
 def test_a_larger_batch_is_tried_only_if_it_fits(gradcli, monkeypatch):
     sizes, draw = [], hub_search.Inputs.draw
     monkeypatch.setattr(hub_search.Inputs, "draw", lambda s, n=2: sizes.append(n) or draw(s, n))

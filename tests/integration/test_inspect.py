@@ -357,7 +357,7 @@ KERNELS = {
 @pytest.mark.parametrize(
     ("slope", "wrong"), [("1 - y * y", False), ("1 - y", True), ("2 - 2 * y * y", True)]
 )
-def test_kernels_of_low_precision_are_verified(gradcli, write, kernel, slope, wrong):
+def test_kernels_of_low_precision_are_verified(gradcli, write, request, kernel, slope, wrong):
     forward, dtype = KERNELS[kernel]
     write(
         "net.py",
@@ -376,7 +376,7 @@ def test_kernels_of_low_precision_are_verified(gradcli, write, kernel, slope, wr
         model = Net(8, 8)
         """,
     )
-    for seed in range(5):
+    for seed in range(5 if request.config.getoption("--thorough") else 2):
         result = gradcli(f"check net.py:model --input 4x8 --verify --seed {seed} --format json")
         assert result.findings == [("wrong-backward", "error")] * wrong
         assert all(note.startswith("the whole gradient") for note in result.json["skipped"])

@@ -94,7 +94,10 @@ if __name__ == "__main__":
     assert watched.stderr.startswith("False")  # NumPy's BLAS reads that variable on import too
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.thorough), signal.SIGKILL],
+)
 def test_the_report_survives_a_signal(gradcli, write, number):
     write(
         "train.py",
@@ -269,7 +272,7 @@ def torchrun(write):
     return launch
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp", "fsdp1"])
+@pytest.mark.parametrize("mode", ["ddp", "fsdp", pytest.param("fsdp1", marks=pytest.mark.thorough)])
 def test_the_merged_report_equals_a_single_processs(gradcli, torchrun, mode):
     result, report = torchrun(mode)
     assert result.returncode == 0 and result.stderr.count("passed:") == 1, result.stderr
@@ -280,7 +283,10 @@ def test_the_merged_report_equals_a_single_processs(gradcli, torchrun, mode):
     assert report["curve"] == [pytest.approx(point, rel=1e-4) for point in single]
 
 
-@pytest.mark.parametrize(("mode", "ranks"), [("ddp-cut", [1]), ("fsdp-cut", [0, 1])])
+@pytest.mark.parametrize(
+    ("mode", "ranks"),
+    [("ddp-cut", [1]), pytest.param("fsdp-cut", [0, 1], marks=pytest.mark.thorough)],
+)
 def test_a_missing_gradient_is_named_with_its_rank(torchrun, mode, ranks):
     result, report = torchrun(mode)
     (found,) = report["findings"]

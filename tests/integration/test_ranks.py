@@ -113,6 +113,7 @@ def test_healthy_jobs_are_silent_and_undisturbed(write):
     assert python(*words).communicate()[0] == out and out.count("\n") == 4
 
 
+@pytest.mark.thorough
 def test_the_look_behind_compile_waits_for_no_rank(write):
     cut = "inner[0].register_forward_hook(lambda _, __, out: out.detach())"
     source = JOBS.replace(
@@ -153,7 +154,7 @@ def test_a_process_that_does_not_train_is_not_observed(write):
     assert finished(python(*GRADCLI, "train.py"))[:2] == (0, "[(0, False)]\nFalse\n")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.thorough)])
 def test_lightning_has_the_nan_of_rank_1_alone(write, strategy):
     source = f"""
     import lightning
@@ -202,6 +203,7 @@ def test_two_nodes_with_no_shared_folder_give_one_report(write):
     assert [path.name for path in Path("1").iterdir()] == ["train.py"]
 
 
+@pytest.mark.thorough
 def test_accelerate_launches_it(write):
     write("train.py", ONE_JOB)
     flags = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {free_port()}"

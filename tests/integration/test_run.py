@@ -383,7 +383,10 @@ def test_the_warm_up_of_a_graph_is_no_training(gradcli, loop, junk):
 
 @pytest.mark.parametrize(("passes", "bad"), [(4, 0), (4, 3), (2, 1)])
 @pytest.mark.parametrize("fault", ["out * torch.nan", "out + torch.inf"])
-def test_a_late_nan_in_any_micro_batch_is_caught_at_its_step(gradcli, write, passes, bad, fault):
+def test_a_late_nan_in_any_micro_batch_is_caught_at_its_step(
+    gradcli, write, monkeypatch, passes, bad, fault
+):
+    monkeypatch.setattr("gradcli.drive.schedule.MOST_TRACED", 10)
     write(
         "train.py",
         f"""

@@ -1,19 +1,15 @@
 """`diff --run`: the first step at which two runs differ, and the first thing in it."""
 
-import pickle
-import random
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gradcli as api
 from gradcli.diagnose.compare.rounding import Rounding
-from gradcli.launch.supervisor import Supervisor
 
 TRAIN = """
 import os, random, sys
@@ -68,18 +64,6 @@ for step in range(start, flag("steps", 12)):
     if late == "shrink":
         net[0].weight.data *= 0.9
 """
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Each run takes place in this process, which has imported torch already."""
-
-    def call(words, **options):
-        random.seed()
-        numpy.random.seed()
-        return Supervisor(pickle.loads(Path(words[-1]).read_bytes())).run(owns_process=False)
-
-    monkeypatch.setattr("gradcli.launch.run_pair.subprocess.call", call)
 
 
 @pytest.fixture

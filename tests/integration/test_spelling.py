@@ -106,11 +106,11 @@ def verdict(gradcli, command, source, layers):
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
-def test_respelling_and_the_command_leave_the_verdict_as_it_was(gradcli, middle):
+def test_respelling_and_the_command_leave_the_verdict_as_it_was(gradcli, middle, request):
     run, check = "run --out r.json {}", "check {}:Net --input 8x4 --steps 5 --lr 0.01 --out r.json"
     plain = verdict(gradcli, run, *program(middle))
     assert [found[:2] for found in plain] == MIDDLES[middle][1]
-    for seed in range(8):
+    for seed in range(12 if request.config.getoption("--thorough") else 3):
         source, layers = program(middle, random.Random(f"{middle} {seed}"))
         assert verdict(gradcli, run, source, layers) == plain, source
         assert verdict(gradcli, check, source, layers) == plain, source

@@ -144,7 +144,7 @@ print(sys.argv[1:])
 @pytest.mark.parametrize(
     ("names", "how"),
     [
-        (("RANK", "WORLD_SIZE"), "together"),
+        pytest.param(("RANK", "WORLD_SIZE"), "together", marks=pytest.mark.thorough),
         (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "together"),
         (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "apart"),
     ],
@@ -505,7 +505,14 @@ distributed.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize("kind", ["pipeline", "tensor", "by hand"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("pipeline", marks=pytest.mark.thorough),
+        "tensor",
+        pytest.param("by hand", marks=pytest.mark.thorough),
+    ],
+)
 def test_the_norm_of_several_ranks_is_that_of_the_whole_update(write, kind):
     if kind == "pipeline" and torch.__version__ < "2.7":
         pytest.skip("this schedule hangs on gloo, also without gradcli")

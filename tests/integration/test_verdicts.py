@@ -76,7 +76,10 @@ finally:
 LEAVING = ["pass", "break", "raise SystemExit(0)", "raise OSError"]
 
 
-@settings(max_examples=24, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=settings().max_examples // 5,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(
     st.fixed_dictionaries(
         {

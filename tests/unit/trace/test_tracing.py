@@ -103,7 +103,7 @@ def test_tracing_keeps_no_activation_alive(probed):
     ("fault", "code"),
     [
         (torch.Tensor.detach, "detached"),
-        (torch.round, "zero-gradient"),
+        pytest.param(torch.round, "zero-gradient", marks=pytest.mark.thorough),
         (lambda h: (h - h).sqrt(), "non-finite"),
     ],
 )
