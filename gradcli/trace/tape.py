@@ -43,8 +43,8 @@ MOST_DATA_OPS = 16  # in one pass, of a line whose results no pass has needed, a
 OLDEST = 4  # backward passes that an entry outlasts
 QUIET_CALLS = 3  # after so many without a random number, a module's random state is not kept
 MOST_WRITES = 20  # lines
-MANY_CALLS = 100  # in one pass; the tape is costly if they take more than a share of its time
-CALL_SECONDS, COSTLY_SHARE = 25e-6, 0.1
+MANY_CALLS = 100  # in one pass,
+COSTLY_SHARE = 0.1  # and this share of its time spent on their entries, make the tape costly
 HELD_PER_CALL = 4  # so many tensors among the arguments take as long as one more call
 SELECTS = ops.LOOKUPS | ops.JOINS | ops.RESHAPES | ops.KEEPS_NUMBERS | ops.COPIES
 Line = tuple[str, int]
@@ -110,7 +110,9 @@ class Tape(TorchFunctionMode):
         self._objects = footprint.Objects()
         self._data_ops: Counter[Line] = Counter()  # since the last backward pass
         self._feeding_lines: set[Line] = set()  # whose entries some pass has needed
-        self._last_pass_at = time.monotonic()
+        self._last_pass_at = time.perf_counter()
+        self._own_seconds = 0.0  # spent on entries since then
+        self._own_shares = deque([0.0], maxlen=2)  # of two passes, since one may meet a pause
         self._thread = threading.get_ident()
 
     @contextmanager
@@ -196,6 +198,7 @@ class Tape(TorchFunctionMode):
         return self.paused(self._whole, function, run, args, kwargs)
 
     def _whole(self, function: Any, run: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        began = time.perf_counter()
         if not torch.is_grad_enabled() or not (call := self._call(function, args, kwargs)):
             return run(*args, **kwargs)
         key, quiet = (0, True), -1
@@ -212,7 +215,9 @@ class Tape(TorchFunctionMode):
                 self._earlier_state = self.state_of(function) | {key[0]: None} | self._earlier_state
         except Exception as error:
             self.tracer.guard.note(error)
+        self._own_seconds += time.perf_counter() - began
         output = run(*args, **kwargs)
+        began = time.perf_counter()
         try:
             if call.random and quiet >= 0:
                 if len(self._quiet) > 1000:
@@ -223,6 +228,7 @@ class Tape(TorchFunctionMode):
                     self._bind(tensor, Result(call, index))
         except Exception as error:
             self.tracer.guard.note(error)
+        self._own_seconds += time.perf_counter() - began
         return output
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -250,6 +256,7 @@ class Tape(TorchFunctionMode):
             output = func(*args, **kwargs)
         finally:
             self.inside = not self.running
+        began = time.perf_counter()
         try:
             if writes:
                 self._after_write(args[0], call)
@@ -261,6 +268,7 @@ class Tape(TorchFunctionMode):
                 listener(op.name, args, output)
         except Exception as error:
             self.tracer.guard.note(error)
+        self._own_seconds += time.perf_counter() - began
         return output
 
     def _before_toggle(self, args: Sequence[Any]) -> None:
@@ -410,12 +418,14 @@ class Tape(TorchFunctionMode):
                 if result.call.born < self.passes - OLDEST:
                     self._made.pop(key, None)
         earlier_state, self._earlier_state = self._earlier_state, {}
-        began, self._last_pass_at = self._last_pass_at, time.monotonic()
+        began, self._last_pass_at = self._last_pass_at, time.perf_counter()
+        own_seconds, self._own_seconds = self._own_seconds, 0.0
         self._data_ops.clear()
         self._objects.next_pass()
         if not found or len(found) != len(roots):
             return None
         seconds = self._last_pass_at - began
+        self._own_shares.append(own_seconds / seconds if seconds else 0.0)
         taped = TapedPass(found, grad_outputs, self.passes, seconds, earlier_state)
         self.recent.append(taped)
         return taped
@@ -429,7 +439,7 @@ class Tape(TorchFunctionMode):
         self._feeding_lines.update(call.stack[0][:2] for call in calls if call.stack)
         held_data = [held.strong for call in calls for held in call.held if held.is_data]
         work = max(len(calls), len(held_data) // HELD_PER_CALL)
-        self.is_costly = work >= MANY_CALLS and work * CALL_SECONDS > COSTLY_SHARE * taped.seconds
+        self.is_costly = work >= MANY_CALLS and min(self._own_shares) > COSTLY_SHARE
         if taped.grad_outputs:
             taped.size = sum(seed.numel() * seed.element_size() for seed in taped.grad_outputs)
             taped.grad_outputs = [seed.detach() for seed in taped.grad_outputs]

@@ -1,8 +1,10 @@
 """Tracing is paid for in time, and what a late trace would find is still found."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 import gradcli as api
 from gradcli.drive import schedule
+from gradcli.trace import tape
 
 
 def traced_steps(monkeypatch, traced_seconds, other_seconds, steps=130):
@@ -65,17 +68,31 @@ def test_faults_are_found_when_tracing_is_dear(gradcli, write, monkeypatch, targ
     assert [each["code"] for each in findings if each["severity"] != "info"] == codes
 
 
-@pytest.mark.parametrize(("calls", "rests"), [(90, False), (110, True)])
-def test_the_tape_rests_in_a_loop_of_many_calls(monkeypatch, calls, rests):
+@pytest.mark.parametrize("tick", [1e-7, 1e-2], ids=["fast machine", "slow machine"])
+@pytest.mark.parametrize(
+    ("calls", "work", "rests"),
+    [
+        (90, [0], False),
+        (110, [0], True),
+        (110, [14], True),
+        (110, [18], False),
+        (110, [0, 99], False),
+    ],
+)
+def test_the_tape_rests_in_a_loop_of_many_small_calls(monkeypatch, tick, calls, work, rests):
+    """An entry takes two of a call's four clock readings. `work` is the script's, by turns."""
+    clock = itertools.count()
     monkeypatch.setattr(schedule, "MOST_TRACED", 3)
-    monkeypatch.setattr("gradcli.trace.tape.COSTLY_SHARE", 0.0)
+    monkeypatch.setattr(tape, "time", SimpleNamespace(perf_counter=lambda: tick * next(clock)))
     cell, unpatched = nn.Linear(2, 2), nn.Module._call_impl
     optimizer = torch.optim.SGD(cell.parameters(), lr=1e-3)
     with api.record(cell):
-        for _ in range(8):
+        for step in range(9):
             state = torch.ones(2)
             for _ in range(calls):
                 state = cell(state)
+            for _ in range(calls * work[step % len(work)]):
+                next(clock)
             optimizer.zero_grad()
             state.sum().backward()
             optimizer.step()
