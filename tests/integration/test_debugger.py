@@ -89,7 +89,10 @@ def test_no_line_to_stop_at_is_said(gradcli, write, stops):
     assert stops == [] and "has no line to stop at" in result.out
 
 
-@pytest.mark.parametrize(("setting", "text"), [("", "(Pdb) 1\n"), ("0", "PYTHONBREAKPOINT is 0")])
+@pytest.mark.parametrize(
+    ("setting", "text"),
+    [("", "(Pdb) 1\n"), pytest.param("0", "PYTHONBREAKPOINT is 0", marks=pytest.mark.thorough)],
+)
 def test_the_real_debugger(write, setting, text):
     write("train.py", MODEL + LOOP)
     result = subprocess.run(

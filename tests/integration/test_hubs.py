@@ -128,6 +128,7 @@ def test_timm(gradcli, monkeypatch):
 FAMILIES = "bart detr dinov2 git gemma3_text llava longformer phimoe qwen2_vl segformer speech_to_text switch_transformers"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", FAMILIES.split())
 def test_each_family_runs_with_no_false_alarm(gradcli, kind):
     next(shrunk.configs(kind, shrunk.classes()[kind])).save_pretrained("model")
@@ -162,6 +163,7 @@ OTHERS = {
 }  # fmt: skip
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_heads_need_no_input(gradcli, name):
     config = copy.deepcopy(OTHERS[name]())

@@ -75,7 +75,7 @@ FAULTS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("passes", [1, 3])
+@pytest.mark.parametrize("passes", [pytest.param(1, marks=pytest.mark.thorough), 3])
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_late_nan_gets_its_line_and_sample(late, gradcli, kind, passes):
     line, parts = FAULTS[kind]

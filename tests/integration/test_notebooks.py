@@ -111,7 +111,7 @@ def test_no_patch_is_left(outputs):
     assert shown(outputs["patches"]) == "True"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", [pytest.param("utf-8", marks=pytest.mark.thorough), "utf-16"])
 def test_a_saved_notebook_runs_and_is_left_unchanged(encoding):
     cells = [SETUP, "!echo from a shell", "\n" + CLASS.format(".detach()"), BUILD, OPTIMIZER]
     notebook = notebook_of([*cells, "%%time\n" + LOOP])

@@ -272,7 +272,14 @@ def torchrun(write):
     return launch
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp", pytest.param("fsdp1", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param("ddp", marks=pytest.mark.thorough),
+        "fsdp",
+        pytest.param("fsdp1", marks=pytest.mark.thorough),
+    ],
+)
 def test_the_merged_report_equals_a_single_processs(gradcli, torchrun, mode):
     result, report = torchrun(mode)
     assert result.returncode == 0 and result.stderr.count("passed:") == 1, result.stderr

@@ -154,7 +154,8 @@ def test_a_process_that_does_not_train_is_not_observed(write):
     assert finished(python(*GRADCLI, "train.py"))[:2] == (0, "[(0, False)]\nFalse\n")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_lightning_has_the_nan_of_rank_1_alone(write, strategy):
     source = f"""
     import lightning
@@ -189,6 +190,7 @@ dist.barrier(); dist.destroy_process_group()
 """
 
 
+@pytest.mark.thorough
 def test_two_nodes_with_no_shared_folder_give_one_report(write):
     port, agents = free_port(), []
     for node in "01":

@@ -182,6 +182,7 @@ def test_runs_that_cannot_be_compared_exit_2(diff, gradcli, words, text):
     assert result.status == 2 and text in result.err
 
 
+@pytest.mark.thorough
 def test_two_ranks_that_share_their_data_against_one_process(write):
     write("train.py", TRAIN + "print('the script speaks')")
     ranks = f"{sys.executable} -m torch.distributed.run --standalone --local-addr 127.0.0.1"

@@ -146,7 +146,7 @@ print(sys.argv[1:])
     [
         pytest.param(("RANK", "WORLD_SIZE"), "together", marks=pytest.mark.thorough),
         (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "together"),
-        (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "apart"),
+        pytest.param(("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), "apart", marks=pytest.mark.thorough),
     ],
 )
 def test_ranks_of_any_launcher_give_one_report_if_they_share_a_group(write, names, how):

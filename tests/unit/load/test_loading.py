@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 TENSORS = json.loads((Path(__file__).parents[2] / "data/torchvision-tensors.json").read_text())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     [
