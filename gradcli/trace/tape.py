@@ -43,8 +43,8 @@ MOST_DATA_OPS = 16  # in one pass, of a line whose results no pass has needed, a
 OLDEST = 4  # backward passes that an entry outlasts
 QUIET_CALLS = 3  # after so many without a random number, a module's random state is not kept
 MOST_WRITES = 20  # lines
-MANY_CALLS = 100  # in one pass,
-COSTLY_SHARE = 0.1  # and this share of its time spent on their entries, make the tape costly
+MANY_CALLS = 100  # the fewest calls in a pass for which the tape can count as costly
+COSTLY_SHARE = 0.1  # it is costly if making their entries takes over this share of the pass's time
 HELD_PER_CALL = 4  # so many tensors among the arguments take as long as one more call
 SELECTS = ops.LOOKUPS | ops.JOINS | ops.RESHAPES | ops.KEEPS_NUMBERS | ops.COPIES
 Line = tuple[str, int]
@@ -112,7 +112,9 @@ class Tape(TorchFunctionMode):
         self._feeding_lines: set[Line] = set()  # whose entries some pass has needed
         self._last_pass_at = time.perf_counter()
         self._own_seconds = 0.0  # spent on entries since then
-        self._own_shares = deque([0.0], maxlen=2)  # of two passes, since one may meet a pause
+        self._own_shares = deque([0.0], maxlen=2)
+        """The tape's share of the time of the last two passes that it has kept. Both must be high
+        for it to count as costly, since a garbage collection can inflate one."""
         self._thread = threading.get_ident()
 
     @contextmanager

@@ -80,7 +80,10 @@ def test_faults_are_found_when_tracing_is_dear(gradcli, write, monkeypatch, targ
     ],
 )
 def test_the_tape_rests_in_a_loop_of_many_small_calls(monkeypatch, tick, calls, work, rests):
-    """An entry takes two of a call's four clock readings. `work` is the script's, by turns."""
+    """The clock ticks once for each reading, so a call takes four ticks, two of them the tape's.
+
+    `work` lists the script's further ticks for each call; the steps cycle through that list.
+    """
     clock = itertools.count()
     monkeypatch.setattr(schedule, "MOST_TRACED", 3)
     monkeypatch.setattr(tape, "time", SimpleNamespace(perf_counter=lambda: tick * next(clock)))
